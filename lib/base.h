@@ -1,0 +1,109 @@
+/* base.h: what C lacks and every file needs: errors, memory, growing text and arrays, files, a clock. */
+#ifndef PONDER_BASE_H
+#define PONDER_BASE_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define COUNT(array) (sizeof(array) / sizeof((array)[0]))
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b)-1) / (b))
+#define PRINTF_LIKE(position) __attribute__((format(printf, position, (position) + 1)))
+
+// ---- Errors: a call that can fail returns false or NULL, and leaves one sentence here ----
+
+typedef struct {
+    char message[1024];
+} Error;
+
+// The arguments may include error->message, to put a context before it.
+PRINTF_LIKE(2) void error_set(Error *error, const char *format, ...);
+#define fail(...) (error_set(__VA_ARGS__), false)  // return fail(error, "...");
+
+// ---- Memory: for sizes that a limit already bounds. Ends the process if the system has none left ----
+
+__attribute__((returns_nonnull)) void *allocate(size_t count, size_t size);  // zeroed
+__attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, size_t size);
+__attribute__((returns_nonnull)) void *duplicate(const void *memory, size_t bytes);
+__attribute__((returns_nonnull)) char *copy_string(const char *string);
+
+// A growing array starts as {0}. Free its items.
+#define ARRAY(Item)      \
+    struct {             \
+        Item *items;     \
+        int count, room; \
+    }
+#define PUSH(array, ...)                                                                        \
+    do {                                                                                        \
+        if ((array)->count == (array)->room) {                                                  \
+            (array)->room = 2 * (array)->room + 16;                                             \
+            (array)->items = reallocate((array)->items, (array)->room, sizeof *(array)->items); \
+        }                                                                                       \
+        (array)->items[(array)->count] = __VA_ARGS__;                                           \
+        (array)->count++;                                                                       \
+    } while (0)
+
+// ---- Text ----
+
+typedef struct {  // bytes that someone else owns
+    const char *data;
+    size_t length;
+} Slice;
+
+typedef struct {  // bytes that grow. It starts as {0}; after any text_ call a NUL follows them
+    char *data;
+    size_t length, room;
+} Text;
+
+Slice slice_of(const char *string);
+bool slice_is(Slice slice, const char *string);
+bool starts_with(const char *string, const char *prefix);
+
+void text_add(Text *text, const void *bytes, size_t length);
+void text_put(Text *text, const char *string);
+void text_put_char(Text *text, char c);
+void text_put_int(Text *text, int64_t number);
+void text_put_utf8(Text *text, uint32_t code_point);
+PRINTF_LIKE(2) void text_printf(Text *text, const char *format, ...);
+void text_truncate(Text *text, size_t length);
+Slice text_slice(const Text *text);  // never a NULL pointer
+void text_free(Text *text);
+
+// The length of the well-formed character at `bytes`, or 0 if there is none.
+int utf8_length(const char *bytes, size_t available);
+size_t utf8_valid_prefix(const char *bytes, size_t length);
+size_t utf8_count(const char *bytes, size_t length);  // characters
+
+// ---- Files, time and chance ----
+
+typedef struct {
+    char text[4096];
+} Path;
+
+Path path_join(const char *folder, const char *name);  // a path too long for the system is left empty
+bool file_exists(const char *path);
+// Appends a regular file of up to `limit` bytes, less any byte-order mark. A Git LFS pointer is an error.
+bool file_read(Text *out, const char *path, size_t limit, Error *error);
+bool is_lfs_pointer(const char *bytes, size_t length);
+
+double clock_seconds(void);  // monotonic
+
+// A 64-bit mix (the finish of SplitMix64): neighbouring inputs give unrelated outputs.
+static inline uint64_t scramble(uint64_t x) {
+    x += 0x9e3779b97f4a7c15u;
+    x = (x ^ x >> 30) * 0xbf58476d1ce4e5b9u;
+    x = (x ^ x >> 27) * 0x94d049bb133111ebu;
+    return x ^ x >> 31;
+}
+uint64_t fresh_seed(void);  // different at each call and in each process
+
+#ifdef __cplusplus
+}
+#endif
+#endif
