@@ -1,0 +1,18 @@
+/* hub.h: from the MODEL that a user types to a folder that holds its files. */
+#ifndef PONDER_HUB_H
+#define PONDER_HUB_H
+
+#include "base.h"
+
+typedef enum {
+    HUB_CONFIG,      // config.json, and the tokenizer's files if the repository has them
+    HUB_TOKENIZER,   // only the tokenizer's and the chat template's files
+    HUB_EVERYTHING,  // all that the engine reads, weights included
+} HubNeed;
+
+// `model` is a folder, used as it is, or a hub name, OWNER/NAME. A name is looked for in models/ beside the
+// binary (~/.cache/ponder where there is none), then in the Hugging Face cache, and is otherwise downloaded
+// to the former, with progress on stderr. Call it before starting threads: it may start curl.
+bool hub_resolve(Path *folder, const char *model, HubNeed need, Error *error);
+
+#endif
