@@ -1,0 +1,198 @@
+/* simd.h: a vector of floats, and the few things that the kernels do with one.
+ *
+ * The compiler's vector types give + - * / and comparisons on any machine. What they lack is here, once for
+ * each instruction set. Plain C comes first, and says what each helper means.
+ *
+ *   1. Types
+ *   2. Plain C, AVX-512, AVX2, NEON
+ *   3. Built on those: loads and stores, sums, exp */
+#ifndef PONDER_SIMD_H
+#define PONDER_SIMD_H
+
+#include "lib/floats.h"
+
+// ---- 1. Types ---------------------------------------------------------------
+
+#if defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+#define SIMD_AVX512
+enum { LANES = 16, REGISTERS = 32 };
+#elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
+#define SIMD_AVX2
+enum { LANES = 8, REGISTERS = 16 };
+#elif defined(__aarch64__)
+#define SIMD_NEON
+enum { LANES = 4, REGISTERS = 32 };
+#else
+#define SIMD_PLAIN
+enum { LANES = 4, REGISTERS = 16 };
+#endif
+
+typedef float Vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // or, in each lane, a quad of four bytes
+
+// A kernel is written once, and compiled anew for each constant that it is called with.
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+INLINE Vec splat(float x) { return x - (Vec){0}; }
+
+INLINE Vec load(const void *from) {
+    Vec v;
+    memcpy(&v, from, sizeof v);
+    return v;
+}
+
+INLINE void store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
+
+// ---- 2. Plain C, AVX-512, AVX2, NEON ----------------------------------------
+
+#if defined(SIMD_PLAIN)
+#define SIMD_NAME "plain C"
+enum { QUAD_OFFSET = 0 };  // dot_quads wants this added to each byte of w
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
+
+INLINE Vec load_as(const void *from, Type type) {
+    Vec v;
+    for (int i = 0; i < LANES; i++) v[i] = float_at(from, type, i);
+    return v;
+}
+
+INLINE Vec load_f16(const void *from) { return load_as(from, F16); }
+INLINE Vec load_bf16(const void *from) { return load_as(from, BF16); }
+// An FP8's fields, moved into an F16, make 1/256 of its value, subnormals included. The scale makes up for
+// it.
+INLINE Vec load_fp8(const void *from) { return load_as(from, FP8) / 256; }
+
+// Adds to each lane the dot product of its four bytes of w with its four of x. No byte is -128.
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+    for (int i = 0; i < LANES; i++)
+        for (int shift = 0; shift < 32; shift += 8)
+            sum[i] += (int8_t)(w[i] >> shift) * (int8_t)(x[i] >> shift);
+    return sum;
+}
+
+#elif defined(SIMD_AVX512)
+#include <immintrin.h>
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE Vec load_bf16(const void *from) {
+    return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
+}
+INLINE Vec load_fp8(const void *from) {
+    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
+    return _mm512_cvtph_ps(halves & _mm256_set1_epi16(~0x4000));
+}
+
+#ifdef __AVX512VNNI__
+#define SIMD_NAME "AVX-512 VNNI"
+enum { QUAD_OFFSET = 128 };
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+#else
+#define SIMD_NAME "AVX-512"
+enum { QUAD_OFFSET = 0 };
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+    __m512i flipped =
+        _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
+    __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), flipped);
+    return sum + (Ints)_mm512_madd_epi16(pairs, _mm512_set1_epi16(1));
+}
+#endif
+
+#elif defined(SIMD_AVX2)
+#include <immintrin.h>
+#define SIMD_NAME "AVX2"
+enum { QUAD_OFFSET = 0 };
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE Vec load_bf16(const void *from) {
+    return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+}
+INLINE Vec load_fp8(const void *from) {
+    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
+    return _mm256_cvtph_ps(halves & _mm_set1_epi16(~0x4000));
+}
+// The instruction takes one unsigned operand, so w's signs move to x.
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+    __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
+    return sum + (Ints)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+}
+
+#elif defined(SIMD_NEON)
+#include <arm_neon.h>
+#define SIMD_NAME "NEON"
+enum { QUAD_OFFSET = 0 };
+
+INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
+INLINE Vec load_bf16(const void *from) { return (Vec)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
+INLINE Vec load_fp8(const void *from) {
+    uint32_t bytes;
+    memcpy(&bytes, from, 4);
+    int16x4_t halves = vget_low_s16(vshll_n_s8((int8x8_t)vdup_n_u32(bytes), 7));
+    return vcvt_f32_f16((float16x4_t)(halves & ~0x4000));
+}
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+#ifdef __ARM_FEATURE_DOTPROD
+    return vdotq_s32(sum, (int8x16_t)w, (int8x16_t)x);
+#else
+    int16x8_t low = vmull_s8(vget_low_s8((int8x16_t)w), vget_low_s8((int8x16_t)x));
+    return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8((int8x16_t)w, (int8x16_t)x)));
+#endif
+}
+#endif
+
+// ---- 3. Built on those: loads and stores, sums, exp -------------------------
+
+// At the end of a row, where only n values are left. The other lanes get `filler`.
+INLINE Vec load_some(const float *from, int n, float filler) {
+    if (n >= LANES) return load(from);
+    Vec v = splat(filler);
+    memcpy(&v, from, n * sizeof(float));
+    return v;
+}
+
+INLINE void store_some(float *to, int n, Vec v) {
+    if (n >= LANES) return store(to, v);
+    memcpy(to, &v, n * sizeof(float));
+}
+
+INLINE Vec choose(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+INLINE Vec larger(Vec a, Vec b) { return choose(b > a, b, a); }  // a, if either is NaN
+
+INLINE float sum_lanes(Vec v) {
+    UNROLL for (int half = LANES / 2; half; half /= 2) {
+        UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+    }
+    return v[0];
+}
+
+INLINE float largest_lane(Vec v) {
+    float top = v[0];
+    for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
+    return top;
+}
+
+// e^x = 2^n e^r, where n = round(x / ln 2) and |r| <= ln 2 / 2. NaN stays NaN. Below e^-64 the result is 0,
+// which keeps subnormal numbers, slow on many cores, out of what follows; above e^88 it stays there.
+INLINE Vec exponential(Vec x) {
+    const float rounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the lowest bits
+    Ints vanishes = x < -64;
+    x = choose(x > 88, splat(88), choose(vanishes, splat(0), x));
+    Vec biased = multiply_add(x, splat(1.44269504f), splat(rounder)), n = biased - rounder;
+    Vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
+    const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    Vec series = splat(1 / 5040.f);
+    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    return choose(vanishes, splat(0), series * (Vec)(((Ints)biased & 0xff) << 23));
+}
+
+INLINE Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }
+INLINE Vec silu(Vec x) { return x / (1 + exponential(-x)); }
+
+#endif

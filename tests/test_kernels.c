@@ -1,0 +1,593 @@
+/* test_kernels.c: cpu.c against tests/plain.c, operation by operation, and against itself for the same bits.
+ *
+ *   1. Helpers
+ *   2. Matrices
+ *   3. Rows: norms, summaries, experts
+ *   4. Sequences: attention and DeltaNet, cut into steps in different ways
+ *   5. Memory and threads */
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "lib/threads.h"
+#include "tests/plain.h"
+#include "tests/test.h"
+
+// ---- 1. Helpers -------------------------------------------------------------
+
+static const Limits LIMITS = {.max_tokens = 2048, .max_spans = 8, .max_outputs = 2048, .max_context = 2048};
+static uint64_t seed;
+static Error error;
+static ARRAY(void *) garbage;
+static ARRAY(Backend *) backends;
+
+// Memory of the exact size, so that AddressSanitizer sees one byte too many. It lasts until clean_up.
+static void *scrap(size_t bytes) {
+    void *block = NULL;
+    if (posix_memalign(&block, 64, bytes)) abort();
+    PUSH(&garbage, memset(block, 0xff, bytes));  // NaN in every float type
+    return block;
+}
+
+static Backend *open_backend(const Config *config, int threads) {  // 0: the plain one
+    Backend *b = threads ? cpu_open(config, &LIMITS, threads) : plain_open(config, &LIMITS);
+    PUSH(&backends, b);
+    return b;
+}
+
+static void clean_up(void) {
+    for (int i = 0; i < backends.count; i++) backends.items[i]->close(backends.items[i]);
+    for (int i = 0; i < garbage.count; i++) free(garbage.items[i]);
+    backends.count = garbage.count = 0;
+    seed = 0;
+}
+
+static float *row(Rows rows, int i) { return (float *)rows.data + (size_t)i * rows.width; }
+static size_t bytes_of(Rows rows) { return sizeof(float) * rows.count * rows.width; }
+static Rows blank(int count, int width) {
+    return (Rows){scrap(sizeof(float) * count * width), F32, count, width};
+}
+
+static Rows random_rows(int count, int width, float size) {
+    Rows rows = blank(count, width);
+    for (int i = 0; i < count * width; i++) row(rows, 0)[i] = size * random_float(&seed);
+    return rows;
+}
+
+static Rows copy_rows(Rows rows, int first, int count) {
+    Rows copy = blank(count, rows.width);
+    memcpy(copy.data, row(rows, first), bytes_of(copy));
+    return copy;
+}
+
+// The tolerance is a share of the largest expected value in the row, or of 1.
+static void check_close(const char *what, Rows got, Rows want, double tolerance) {
+    for (int t = 0; t < want.count; t++) {
+        double size = 1;
+        for (int i = 0; i < want.width; i++) size = fmax(size, fabsf(row(want, t)[i]));
+        for (int i = 0; i < want.width; i++)
+            REQUIRE(fabsf(row(got, t)[i] - row(want, t)[i]) <= tolerance * size,
+                    "%s: [%d][%d] of (%d, %d) is %g, not %g", what, t, i, want.count, want.width,
+                    row(got, t)[i], row(want, t)[i]);
+    }
+}
+
+static void check_same(const char *what, Rows got, Rows whole, int first) {
+    for (int t = 0; t < got.count; t++)
+        REQUIRE(!memcmp(row(got, t), row(whole, first + t), sizeof(float) * got.width),
+                "%s: row %d, in a batch of %d, has other bits", what, first + t, got.count);
+}
+
+static bool is_all_nan(Rows rows, int t) {
+    for (int i = 0; i < rows.width; i++)
+        if (!isnan(row(rows, t)[i])) return false;
+    return true;
+}
+
+typedef struct {  // what a pass needs
+    Backend *b;
+    Rows out, in;
+    const void *weights;
+    Pick pick;
+} Call;
+
+static void run(Call *call, Summary *out, const Batch *batch, void (*pass)(void *)) {
+    CHECK(call->b->run(call->b, out, batch, pass, call, &error), "%s", error.message);
+}
+
+// ---- 2. Matrices ------------------------------------------------------------
+
+typedef struct {
+    const char *name;
+    Type type;
+    int block_rows, block_cols;  // 0: no scales; -1: the whole length
+    bool int8;
+} Format;
+
+static const Format FORMATS[] = {
+    {"f32", F32, 0, 0, false},
+    {"f16", F16, 0, 0, false},
+    {"bf16", BF16, 0, 0, false},
+    {"fp8 in blocks", FP8, 128, 128, false},
+    {"fp8 by rows", FP8, 1, -1, false},
+    {"fp8 with one scale", FP8, -1, -1, false},
+    {"fp8 in odd blocks", FP8, 5, 24, false},
+    {"fp8 in small blocks", FP8, 2, 32, false},
+    {"bf16 to int8", BF16, 0, 0, true},
+    {"fp8 to int8", FP8, 128, 128, true},
+};
+
+// Its data starts at an odd address. Its products with inputs near 1 are near 1.
+static Matrix random_matrix(Format f, int rows, int cols, bool bias) {
+    const size_t size = type_size(f.type);
+    const float unit = 2 / sqrtf(cols);
+    char *data = (char *)scrap(size * rows * cols + 1) + 1;
+    Matrix w = {f.type,
+                rows,
+                cols,
+                f.block_rows < 0 ? rows : f.block_rows,
+                f.block_cols < 0 ? cols : f.block_cols,
+                .data = data};
+    for (int i = 0; i < rows * cols; i++) {
+        float x = random_float(&seed) * (f.type == FP8 ? 448 : unit);
+        uint32_t bits = f.type == F32    ? float_bits(x)
+                        : f.type == F16  ? to_f16(x)
+                        : f.type == BF16 ? to_bf16(x)
+                                         : to_fp8(x);
+        memcpy(data + i * size, &bits, size);
+    }
+    if (f.block_rows)
+        w.scales = random_rows(CEIL_DIV(rows, w.block_rows), CEIL_DIV(cols, w.block_cols), unit / 448).data;
+    if (bias) w.bias = random_rows(1, rows, 1).data;
+    return w;
+}
+
+static Linear loaded(Backend *b, Linear w, unsigned int8_parts) {
+    for (int i = 0; i < w.n_parts; i++)
+        CHECK(b->load(b, &w.part[i], int8_parts >> i & 1, &error), "%s", error.message);
+    return w;
+}
+
+typedef enum { PLAIN_PRODUCT, ADDED, GATED } Kind;
+
+static Rows product(Backend *b, Kind kind, Rows start, Rows in, const Linear *w, int first, int count) {
+    Rows out = kind == ADDED ? copy_rows(start, first, count) : blank(count, start.width);
+    (kind == GATED   ? b->matmul_gated
+     : kind == ADDED ? b->matmul_add
+                     : b->matmul)(b, out, copy_rows(in, first, count), w);
+    return out;
+}
+
+// Right in one batch, and the same bits in batches of 1, 2, 3... on another number of threads.
+static void check_product(const char *what, Kind kind, Linear w, unsigned int8_parts, Rows in) {
+    int width = 0;
+    for (int i = 0; i < (kind == GATED ? 1 : w.n_parts); i++) width += w.part[i].rows;
+    Backend *one = open_backend(&(Config){0}, 1), *three = open_backend(&(Config){0}, 3);
+    Linear on_one = loaded(one, w, int8_parts), on_three = loaded(three, w, int8_parts);
+    Rows start = random_rows(in.count, width, 1),
+         whole = product(three, kind, start, in, &on_three, 0, in.count);
+    Rows want = product(open_backend(&(Config){0}, 0), kind, start, in, &w, 0, in.count);
+    check_close(what, whole, want, int8_parts ? 0.03 : 1e-5);
+    for (int first = 0, n = 1; first < in.count; first += n++)
+        check_same(what, product(one, kind, start, in, &on_one, first, MIN(n, in.count - first)), whole,
+                   first);
+}
+
+TEST(products_are_right_in_every_format_and_shape) {
+    static const int shapes[][3] = {{1, 1, 2},    {3, 7, 10},    {37, 100, 21}, {53, 64, 92}, {133, 320, 15},
+                                    {17, 208, 7}, {9, 2624, 28}, {7, 96, 301}};  // rows, columns, tokens
+    for (size_t f = 0; f < COUNT(FORMATS); f++) {
+        for (size_t s = 0; s < COUNT(shapes); s++) {
+            const int rows = shapes[s][0], cols = shapes[s][1];
+            const Kind kind = (f + s) % 3;
+            Linear w = {1, {random_matrix(FORMATS[f], rows, cols, s % 2)}};
+            if (kind == GATED) w.part[w.n_parts++] = random_matrix(FORMATS[f], rows, cols, s % 2);
+            check_product(FORMATS[f].name, kind, w, FORMATS[f].int8 ? 3 : 0,
+                          random_rows(shapes[s][2], cols, 1));
+        }
+        clean_up();
+    }
+}
+
+TEST(parts_of_a_linear_may_differ_in_type) {
+    for (int cols = 128; cols <= 129; cols++) {
+        Linear w = {4,
+                    {random_matrix(FORMATS[3], 70, cols, false), random_matrix(FORMATS[2], 3, cols, true),
+                     random_matrix(FORMATS[0], 21, cols, false), random_matrix(FORMATS[1], 1, cols, true)}};
+        Linear gated = {2, {w.part[0], random_matrix(FORMATS[2], 70, cols, false)}};
+        for (unsigned int8_parts = 0; int8_parts < 3; int8_parts++) {
+            check_product("four parts", PLAIN_PRODUCT, w, int8_parts, random_rows(15, cols, 1));
+            check_product("gate and up", GATED, gated, int8_parts, random_rows(15, cols, 1));
+        }
+    }
+    clean_up();
+}
+
+TEST(products_take_outliers_and_rows_of_zeros) {
+    for (size_t f = 0; f < COUNT(FORMATS); f++) {
+        Rows in = random_rows(10, 256, 1);
+        row(in, 1)[3] = 70000, row(in, 2)[255] = -3e9f;
+        memset(row(in, 4), 0, 256 * sizeof(float));
+        for (int i = 0; i < 256; i++) row(in, 5)[i] *= 1e-37f;
+        Linear w = {2,
+                    {random_matrix(FORMATS[f], 40, 256, false), random_matrix(FORMATS[f], 40, 256, false)}};
+        check_product(FORMATS[f].name, PLAIN_PRODUCT, w, FORMATS[f].int8 ? 3 : 0, in);
+        check_product(FORMATS[f].name, GATED, w, FORMATS[f].int8 ? 3 : 0, in);
+    }
+    clean_up();
+}
+
+TEST(a_nan_fills_its_own_row_of_a_product_and_no_other) {
+    Backend *b = open_backend(&(Config){0}, 2);
+    for (size_t f = 0; f < COUNT(FORMATS); f++)
+        for (int cols = 100; cols <= 128; cols += 28) {
+            Linear w = loaded(b, (Linear){1, {random_matrix(FORMATS[f], 20, cols, false)}}, FORMATS[f].int8);
+            Rows in = random_rows(20, cols, 1), shape = blank(20, 20),
+                 clean = product(b, PLAIN_PRODUCT, shape, in, &w, 0, 20);
+            row(in, 2)[cols - 1] = NAN;
+            Rows got = product(b, PLAIN_PRODUCT, shape, in, &w, 0, 20);
+            CHECK(is_all_nan(got, 2), "%s lost a NaN", FORMATS[f].name);
+            memcpy(row(got, 2), row(clean, 2), 20 * sizeof(float));
+            check_same(FORMATS[f].name, got, clean, 0);
+        }
+    clean_up();
+}
+
+// Each code in each column, picked out by the identity: alone, and in a batch.
+TEST(all_fp8_codes_are_exact) {
+    enum { N = 128 };
+    uint8_t *codes = scrap(256 * N);
+    for (int i = 0; i < 256 * N; i++) codes[i] = (i / N + i % N) % 128 == 127 ? 0 : i / N + i % N;
+    Backend *b = open_backend(&(Config){0}, 2);
+    Linear w = loaded(b, (Linear){1, {{FP8, 256, N, 256, N, codes, (float[]){1}, NULL}}}, 0);
+    Rows identity = random_rows(N, N, 0), shape = blank(N, 256);
+    for (int c = 0; c < N; c++) row(identity, c)[c] = 1;
+    Rows whole = product(b, PLAIN_PRODUCT, shape, identity, &w, 0, N);
+    for (int c = 0; c < N; c++) {
+        check_same("fp8", product(b, PLAIN_PRODUCT, shape, identity, &w, c, 1), whole, c);
+        for (int r = 0; r < 256; r++) {
+            int code = codes[r * N + c], e = code >> 3 & 15, m = code & 7;
+            double want = (code >> 7 ? -1 : 1) * (e ? ldexp(8 + m, e - 10) : ldexp(m, -9));
+            CHECK(row(whole, c)[r] == want, "code %#x in column %d is %g", code, c, row(whole, c)[r]);
+        }
+    }
+    clean_up();
+}
+
+static void embed_pass(void *context) {
+    Call *c = context;
+    c->b->embed(c->b, c->out, c->weights);
+}
+
+TEST(embedding_reads_the_rows_of_any_table) {
+    const Batch batch = {.n_tokens = 4, .tokens = (Token[]){{.id = 130}, {.id = 0}, {.id = 17}, {.id = 130}}};
+    for (size_t f = 0; f < COUNT(FORMATS); f++)
+        for (int cols = 150; cols <= 192; cols += 42) {
+            Matrix table = random_matrix(FORMATS[f], 131, cols, false);
+            Call want = {open_backend(&(Config){0}, 0), blank(4, cols), .weights = &table};
+            Call got = {open_backend(&(Config){0}, 2), blank(4, cols), .weights = &table};
+            run(&want, NULL, &batch, embed_pass);
+            table = loaded(got.b, (Linear){1, {table}}, FORMATS[f].int8).part[0];
+            run(&got, NULL, &batch, embed_pass);
+            check_close(FORMATS[f].name, got.out, want.out, FORMATS[f].int8 ? 2e-3 : 1e-7);
+        }
+    clean_up();
+}
+
+TEST(a_table_may_pass_4_gigabytes) {
+    enum { ROWS = 70000, COLS = 32768 };
+    Call call = {open_backend(&(Config){0}, 1), .out = blank(1, COLS)};
+    uint16_t *data = call.b->allocate(call.b, (size_t)2 * ROWS * COLS);
+    if (data) {
+        data[(size_t)ROWS * COLS - 1] = to_bf16(3);
+        call.weights = &(Matrix){BF16, ROWS, COLS, .data = data};
+        run(&call, NULL, &(Batch){.n_tokens = 1, .tokens = &(Token){.id = ROWS - 1}}, embed_pass);
+        CHECK(row(call.out, 0)[COLS - 1] == 3, "the last weight is %g", row(call.out, 0)[COLS - 1]);
+    } else {
+        test_skip("this system lends no 4 GB of addresses");
+    }
+    clean_up();
+}
+
+// ---- 3. Rows: norms, summaries, experts -------------------------------------
+
+static void norm_pass(void *context) {
+    Call *c = context;
+    c->b->norm(c->b, c->out, c->in, c->weights, c->pick);
+}
+
+TEST(norm_picks_rows_and_uses_epsilon) {
+    const Config config = {.norm_epsilon = 1e-3f};
+    const Batch batch = {.outputs = (int[]){4, 0, 2}, .sources = (int[]){1, 1, 3}};
+    for (int width = 1; width < 300; width += 37)
+        for (Pick pick = SAME_ROWS; pick <= SOURCE_ROWS; pick++) {
+            Rows in = random_rows(5, width, 0.02f);
+            row(in, 1)[0] = 80000;
+            const float *weight = random_rows(1, width, 2).data;
+            Call want = {open_backend(&config, 0), blank(3, width), in, weight, pick};
+            Call got = {open_backend(&config, 2), blank(3, width), in, weight, pick};
+            run(&want, NULL, &batch, norm_pass), run(&got, NULL, &batch, norm_pass);
+            check_close("norm", got.out, want.out, 1e-6);
+        }
+    clean_up();
+}
+
+static void summary_pass(void *context) {
+    Call *c = context;
+    c->b->summarize(c->b, c->in);
+}
+
+TEST(summaries_order_ties_and_report_nan) {
+    static const int widths[] = {1, 5, 63, 64, 65, 1000, 4099};
+    for (size_t i = 0; i < COUNT(widths); i++) {
+        const int V = widths[i];
+        Rows logits = random_rows(7, V, 30);
+        for (int id = 0; id < V; id++) {
+            row(logits, 1)[id] = rintf(row(logits, 1)[id] / 8) + 0.5f;  // ties
+            row(logits, 2)[id] = id - 9000;                             // each beats all before it
+            row(logits, 3)[id] = id == V / 2 ? 500 : -INFINITY;
+            row(logits, 5)[id] = NAN;
+        }
+        row(logits, 6)[V - 1] = NAN;
+        Summary got[7], want[7];
+        run(&(Call){open_backend(&(Config){0}, 0), .in = logits}, want, &(Batch){.n_outputs = 7},
+            summary_pass);
+        run(&(Call){open_backend(&(Config){0}, 2), .in = logits}, got, &(Batch){.n_outputs = 7},
+            summary_pass);
+        for (int t = 0; t < 5; t++) {
+            CHECK(fabsf(got[t].log_sum - want[t].log_sum) <= 1e-6 * (1 + fabsf(want[t].log_sum)),
+                  "V %d, row %d: log_sum is %g, not %g", V, t, got[t].log_sum, want[t].log_sum);
+            for (int k = 0; k < N_BEST; k++)
+                CHECK(
+                    got[t].best[k].id == want[t].best[k].id && got[t].best[k].value == want[t].best[k].value,
+                    "V %d, row %d: place %d has id %d, not %d", V, t, k, got[t].best[k].id,
+                    want[t].best[k].id);
+        }
+        CHECK(!isfinite(got[5].log_sum) && !isfinite(got[6].log_sum), "V %d: a NaN went unseen", V);
+    }
+    clean_up();
+}
+
+static Rows mixture(const Config *c, int threads, bool int8, const Mlp *mlps, const Rows inputs[3], int first,
+                    int n) {
+    Backend *b = open_backend(c, threads);
+    Mlp *table = scrap((c->n_experts + 1) * sizeof(Mlp));
+    for (int e = 0; e < c->n_experts + (c->shared_hidden > 0); e++)
+        table[e] = (Mlp){loaded(b, mlps[e].gate_up, int8 ? 3 : 0), loaded(b, mlps[e].down, int8)};
+    Rows x = copy_rows(inputs[0], first, n);
+    b->experts(b, x, copy_rows(inputs[1], first, n), copy_rows(inputs[2], first, n),
+               &(Experts){.mlps = table, .type = table->down.part[0].type});
+    return x;
+}
+
+static void check_experts(Config c, Format format, int T) {
+    const int C = c.channels, E = c.n_experts, n_mlps = E + (c.shared_hidden > 0);
+    Mlp *mlps = scrap(n_mlps * sizeof(Mlp));
+    for (int e = 0; e < n_mlps; e++) {
+        const int I = e < E ? c.expert_hidden : c.shared_hidden;
+        const Format f = e < E ? format : FORMATS[2];
+        mlps[e] = (Mlp){{2, {random_matrix(f, I, C, false), random_matrix(f, I, C, false)}},
+                        {1, {random_matrix(f, C, I, false)}}};
+    }
+    Rows inputs[] = {random_rows(T, C, 1), random_rows(T, C, 1), random_rows(T, n_mlps, 3)};  // x, in, scores
+    memset(row(inputs[2], 1), 0, n_mlps * sizeof(float));                                     // a tie
+    Rows whole = mixture(&c, 3, format.int8, mlps, inputs, 0, T);
+    check_close(format.name, whole, mixture(&c, 0, false, mlps, inputs, 0, T), format.int8 ? 0.03 : 1e-5);
+    check_same(format.name, mixture(&c, 1, format.int8, mlps, inputs, 3, 1), whole, 3);
+    for (int i = 1; i < 3; i++) memset(row(inputs[i], 0), 0xff, inputs[i].width * sizeof(float));
+    Rows spoilt = mixture(&c, 2, format.int8, mlps, inputs, 0, 9);
+    CHECK(is_all_nan(spoilt, 0), "%s: the experts lost a NaN", format.name);
+    check_same(format.name, copy_rows(spoilt, 1, 8), whole, 1);
+    clean_up();
+}
+
+TEST(experts_are_chosen_weighed_and_summed) {
+    check_experts((Config){.channels = 64, .n_experts = 8, .top_experts = 2, .expert_hidden = 32}, FORMATS[2],
+                  40);
+    check_experts(
+        (Config){.channels = 37, .n_experts = 3, .top_experts = 3, .expert_hidden = 9, .shared_hidden = 50},
+        FORMATS[0], 150);
+    Config c = {.channels = 128,
+                .n_experts = 19,
+                .top_experts = 4,
+                .expert_hidden = 24,
+                .shared_hidden = 64,
+                .normalize_top = true};
+    check_experts(c, FORMATS[3], 12);
+    check_experts(c, FORMATS[8], 12);
+}
+
+// ---- 4. Sequences: attention and DeltaNet, cut into steps in different ways -
+
+enum { SEQUENCES = 3, SLOTS = 2 * SEQUENCES };
+
+typedef struct {  // one layer, and the rows of three sequences one after another
+    Config config;
+    int lengths[SEQUENCES];
+    Rows in, rotations;
+    Attention attention;
+    DeltaNet delta;
+} Layer;
+
+static int mixed_width(const Config *c) {
+    return 2 * c->key_heads * c->key_size + c->value_heads * c->value_size;
+}
+
+static void mixer_pass(void *context) {
+    Call *c = context;
+    const Layer *layer = c->weights;
+    if (layer->config.heads) {
+        c->b->rotate_and_store(c->b, c->in, &layer->attention);
+        c->b->attend(c->b, c->out, c->in, &layer->attention);
+    } else {
+        Rows mixed = blank(c->in.count, mixed_width(&layer->config));
+        c->b->convolve(c->b, mixed, c->in, &layer->delta);
+        c->b->delta_rule(c->b, c->out, mixed, c->in, &layer->delta);
+    }
+}
+
+static void *stale(Backend *b, size_t bytes) { return memset(b->allocate(b, bytes), 0xff, bytes); }
+
+// Gives the layer a cache full of NaN, and returns the sequences' pages: interleaved, and in falling order.
+static int *give_cache(Layer *layer, Backend *b, int pages_each) {
+    const Config *c = &layer->config;
+    const size_t cache = sizeof(uint16_t) * SEQUENCES * pages_each * c->kv_heads * PAGE_TOKENS * c->head_size;
+    layer->attention.keys = stale(b, cache), layer->attention.values = stale(b, cache);
+    layer->delta.windows = stale(b, sizeof(float) * SLOTS * MAX(c->conv_taps - 1, 0) * mixed_width(c));
+    layer->delta.states = stale(b, sizeof(float) * SLOTS * c->value_heads * c->key_size * c->value_size);
+    int *pages = scrap(sizeof(int) * SEQUENCES * pages_each);
+    for (int i = 0; i < SEQUENCES * pages_each; i++)
+        pages[i] = (pages_each - 1 - i % pages_each) * SEQUENCES + i / pages_each;
+    return pages;
+}
+
+// Runs the tokens; `places` says where each stands among the layer's rows.
+static void step(Rows out, Backend *b, const Layer *layer, Batch batch, const int *places) {
+    Call call = {b, blank(batch.n_tokens, out.width), blank(batch.n_tokens, layer->in.width),
+                 .weights = layer};
+    Rows rotations = blank(batch.n_tokens, layer->rotations.width);
+    for (int t = 0; t < batch.n_tokens; t++) {
+        memcpy(row(call.in, t), row(layer->in, places[t]), call.in.width * sizeof(float));
+        memcpy(row(rotations, t), row(layer->rotations, places[t]), rotations.width * sizeof(float));
+    }
+    batch.rotations = rotations.data;
+    run(&call, NULL, &batch, mixer_pass);
+    for (int t = 0; t < batch.n_tokens; t++)
+        memcpy(row(out, places[t]), row(call.out, t), out.width * sizeof(float));
+}
+
+// Feeds all the sequences, in chunks of up to `chunk` tokens (0: whole). Some chunks take their last token
+// back, as a rejected draft does: the next starts from the state that the token before it saved.
+static Rows feed(Layer layer, int threads, int chunk) {
+    const Config *c = &layer.config;
+    Backend *b = open_backend(c, threads);
+    const int pages_each = CEIL_DIV(layer.lengths[0], PAGE_TOKENS),
+              *pages = give_cache(&layer, b, pages_each);
+    Rows out = blank(layer.in.count, c->heads * c->head_size + c->value_heads * c->value_size);
+    Token *tokens = scrap(out.count * sizeof(Token));
+    int *places = scrap(out.count * sizeof(int)), done[SEQUENCES] = {0}, slots[SEQUENCES] = {0, 2, 4};
+    for (;;) {
+        Span spans[SEQUENCES];
+        Batch batch = {.tokens = tokens, .spans = spans};
+        for (int s = 0, base = 0; s < SEQUENCES; base += layer.lengths[s++]) {
+            int wanted = chunk ? 1 + (int)random_below(&seed, chunk) : out.count;
+            int n = MIN(wanted, layer.lengths[s] - done[s]);
+            if (!n) continue;
+            spans[batch.n_spans] =
+                (Span){batch.n_tokens, n, pages + s * pages_each, done[s] ? slots[s] : NO_SLOT};
+            for (int i = 0; i < n; i++, done[s]++) {
+                places[batch.n_tokens] = base + done[s];
+                tokens[batch.n_tokens++] =
+                    (Token){0, done[s], batch.n_spans, i == n - 1 ? slots[s] : NO_SLOT};
+            }
+            batch.n_spans++;
+            if (chunk && n > 1 && random_below(&seed, 2))
+                done[s]--, tokens[batch.n_tokens - 2].save = slots[s] ^= 1;
+        }
+        if (!batch.n_tokens) return out;
+        step(out, b, &layer, batch, places);
+    }
+}
+
+// The first sequence is the longest. `size` scales the inputs.
+static void check_layer(const char *what, Layer layer, float size, double tolerance) {
+    const Config *c = &layer.config;
+    const int T = layer.lengths[0] + layer.lengths[1] + layer.lengths[2];
+    const int qkv = ((c->gated_attention ? 2 : 1) * c->heads + 2 * c->kv_heads) * c->head_size;
+    layer.in = random_rows(T, qkv + mixed_width(c) + c->value_heads * (c->value_size + 2), size);
+    layer.rotations = random_rows(T, c->rotated, 1);
+    Rows whole = feed(layer, 3, 0);
+    check_close(what, whole, feed(layer, 0, 0), tolerance);
+    check_same(what, feed(layer, 2, 1), whole, 0);
+    check_same(what, feed(layer, 1, 7), whole, 0);
+    check_same(what, feed(layer, 5, 70), whole, 0);
+
+    const int spoilt = layer.lengths[0] - 3;  // it may reach the two tokens that follow it, and no others
+    memset(row(layer.in, spoilt), 0xff, layer.in.width * sizeof(float));
+    Rows got = feed(layer, 2, 0);
+    CHECK(is_all_nan(got, spoilt), "%s lost a NaN", what);
+    memcpy(row(got, spoilt), row(whole, spoilt), 3 * sizeof(float) * got.width);
+    check_same(what, got, whole, 0);
+    clean_up();
+}
+
+static Layer attention_layer(int H, int G, int D, int rotated, bool normed, bool gated, int length) {
+    Layer layer = {{.heads = H,
+                    .kv_heads = G,
+                    .head_size = D,
+                    .rotated = rotated,
+                    .gated_attention = gated,
+                    .norm_epsilon = 1e-2f},
+                   .lengths = {length, 33, 1}};
+    if (normed)
+        layer.attention.q_norm = random_rows(1, D, 2).data,
+        layer.attention.k_norm = random_rows(1, D, 2).data;
+    return layer;
+}
+
+// The tolerance allows for a key that rounds to the neighbouring f16.
+TEST(attention_is_right_however_it_is_chunked) {
+    check_layer("plain heads", attention_layer(2, 2, 64, 64, false, false, 70), 2, 1e-3);
+    check_layer("odd heads", attention_layer(7, 1, 10, 4, true, true, 97), 2, 1e-3);
+    check_layer("wide heads", attention_layer(6, 2, 136, 32, true, true, 40), 2, 1e-3);
+    check_layer("many heads", attention_layer(67, 1, 4, 2, false, false, 35), 2, 1e-3);
+    check_layer("long", attention_layer(2, 1, 16, 16, true, false, 600), 2, 1e-3);
+    check_layer("beyond f16", attention_layer(3, 1, 24, 0, false, false, 40), 90000, 1e-3);
+}
+
+static Layer delta_layer(int Hk, int Hv, int Dk, int Dv, int taps, int length) {
+    Layer layer = {{.key_heads = Hk,
+                    .value_heads = Hv,
+                    .key_size = Dk,
+                    .value_size = Dv,
+                    .conv_taps = taps,
+                    .norm_epsilon = 1e-4f},
+                   .lengths = {length, 9, 1}};
+    layer.delta = (DeltaNet){.conv = random_rows(taps, mixed_width(&layer.config), 1).data,
+                             .a_log = random_rows(1, Hv, 3).data,
+                             .dt_bias = random_rows(1, Hv, 2).data,
+                             .norm = random_rows(1, Dv, 2).data};
+    return layer;
+}
+
+TEST(deltanet_is_right_however_it_is_chunked) {
+    check_layer("true heads", delta_layer(1, 2, 128, 128, 4, 12), 2, 1e-4);
+    check_layer("odd heads", delta_layer(2, 6, 7, 21, 3, 80), 2, 1e-4);
+    check_layer("one tap", delta_layer(3, 3, 20, 72, 1, 20), 2, 1e-4);
+    check_layer("large gates", delta_layer(1, 4, 16, 16, 4, 30), 200, 1e-3);
+}
+
+// ---- 5. Memory and threads --------------------------------------------------
+
+TEST(memory_costs_nothing_until_it_is_touched) {
+    const size_t page = sysconf(_SC_PAGESIZE), pages = 8192;
+    Backend *b = open_backend(&(Config){0}, 1);
+    char *memory = b->allocate(b, pages * page);
+    unsigned char *resident = scrap(pages);
+    memory[pages / 2 * page] = 1;
+    size_t count = 0, available, total;
+    CHECK(mincore(memory, pages * page, resident) == 0, "mincore failed");
+    for (size_t i = 0; i < pages; i++) count += resident[i] & 1;
+    CHECK(count == 1, "%zu pages are resident", count);
+    CHECK(!b->allocate(b, SIZE_MAX) && !b->allocate(b, (size_t)1 << 60), "an impossible size was granted");
+    b->memory(b, &available, &total);
+    CHECK(available > 0 && available <= total && total <= sysconf(_SC_PHYS_PAGES) * page, "%zu of %zu bytes",
+          available, total);
+    clean_up();
+}
+
+static void count_task(void *counts, int index, int thread) {
+    ((int *)counts)[index] += thread < 5 ? 1 : 1000;
+}
+
+TEST(a_pool_runs_each_task_once) {
+    Pool *pool = pool_open(5);
+    for (int loop = 0; loop < 3000; loop++) {
+        int counts[40] = {0}, n = loop % 40;
+        if (loop % 500 == 0) nanosleep(&(struct timespec){0, 2000000}, NULL);  // its threads fall asleep
+        pool_run(pool, n, count_task, counts);
+        for (int i = 0; i < 40; i++)
+            CHECK(counts[i] == (i < n), "task %d of %d ran %d times", i, n, counts[i]);
+    }
+    pool_close(pool);
+}
