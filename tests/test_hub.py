@@ -1,0 +1,478 @@
+"""`ponder pull` against a mock hub on loopback. The binary is copied, so the checkout's models/ is untouched."""
+
+import hashlib
+import json
+import os
+import pty
+import random
+import resource
+import shutil
+import signal
+import socket
+import subprocess
+import threading
+from collections import namedtuple
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from paths import PONDER
+
+MODEL = "owner/model"
+OLD, NEW = "a" * 40, "b" * 40
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SIZE = 300_000
+Request = namedtuple("Request", "method revision name headers")
+
+
+def repository(seed=0):
+    return {
+        "config.json": b'{"seed": %d}' % seed,
+        "generation_config.json": b'{"top_k": %d}' % seed,
+        "tokenizer.json": b'{"model": {}}',
+        "tokenizer_config.json": b"{}",
+        "chat_template.jinja": b"{{ messages }}",
+        WEIGHTS: random.Random(seed).randbytes(SIZE),
+    }
+
+
+def sharded(*names):
+    files = repository()
+    del files[WEIGHTS]
+    files[INDEX] = json.dumps({"weight_map": {f"t{i}": name for i, name in enumerate(names * 2)}}).encode()
+    return files | {name: name.encode() * 999 for name in names if isinstance(name, str)}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def head(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, str(value))
+        self.end_headers()
+
+    def do_GET(self):
+        hub = self.server
+        model, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        hub.requests.append(Request(self.command, revision, name, self.headers))
+        commit = hub.main if revision == "main" else revision
+        data = hub.commits.get(commit, {}).get(name) if model == MODEL else None
+        if name in hub.statuses or data is None:
+            return self.head(hub.statuses.get(name, 404), {"Content-Length": 0})
+        etag = f'"{hashlib.sha256(data).hexdigest()}"'
+        about = {"X-Repo-Commit": commit} if hub.tells_commit else {}
+        if hub.storage and name == WEIGHTS:
+            about |= {"X-Linked-Etag": etag, "X-Linked-Size": len(data), "Content-Length": 0}
+            return self.head(302, about | {"Location": f"{hub.storage.url}{self.path}"})
+        about |= {"ETag": etag} if hub.tells_etag else {}
+        if self.command == "HEAD":
+            return self.head(200, about | {"Content-Length": hub.sizes.get(name, len(data))})
+        first = int(self.headers["Range"][6:-1]) if hub.ranges and self.headers["Range"] else 0
+        if first:
+            first += hub.range_error
+            about["Content-Range"] = f"bytes {first}-{len(data) - 1}/{len(data)}"
+        self.head(206 if first else 200, about | {"Content-Length": len(data) - first})
+        middle = max(first, len(data) // 2)
+        self.wfile.write(data[first:middle])
+        if hub.halfway.pop(name, lambda: True)():
+            self.wfile.write(data[middle:])
+
+    do_HEAD = do_GET
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.main = {OLD: repository()}, OLD
+        self.requests = []
+        self.statuses, self.sizes = {}, {}  # by file name: what to answer, and what size to announce
+        self.halfway = {}  # by file name: called once in the middle of the body; true to send the rest
+        self.storage = None  # another server, to which the weights are redirected
+        self.ranges = self.tells_commit = self.tells_etag = True
+        self.range_error = 0
+        self.paused, self.released = threading.Event(), threading.Event()
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def handle_error(self, *_):
+        pass  # a client that hangs up
+
+    def __exit__(self, *_):
+        self.released.set()
+        self.shutdown()
+        self.server_close()
+
+    def cut(self, name):
+        self.halfway[name] = lambda: False
+
+    def pause(self, name):
+        self.halfway[name] = lambda: self.paused.set() or self.released.wait(60)
+
+    def publish(self, files):
+        self.commits[NEW], self.main = files, NEW
+
+    def bodies(self, name):
+        return [r.headers["Range"] for r in self.requests if r.method == "GET" and r.name == name]
+
+
+class User:
+    def __init__(self, root, hub):
+        self.home, self.binary = root / "my hôme", root / "my bin" / "ponder"
+        self.folder = self.binary.parent / "models" / MODEL
+        self.home.mkdir()
+        (self.binary.parent / "models").mkdir(parents=True)
+        shutil.copy(PONDER, self.binary)
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "HF_ENDPOINT": hub.url}
+
+    def start(self, model=MODEL, command="pull", flags=(), env=None, **options):
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.home} | options
+        arguments = [self.binary, command, model, *flags]
+        return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=self.env | (env or {}), text=True, **options)
+
+    def pull(self, *arguments, **options):
+        process = self.start(*arguments, **options)
+        output, self.log = process.communicate(timeout=60)
+        assert process.returncode == 0, self.log
+        return Path(output.rstrip("\n"))
+
+    def error(self, *arguments, **options):
+        process = self.start(*arguments, **options)
+        output, log = process.communicate(timeout=60)
+        messages = [line for line in log.splitlines() if not line.startswith(("Downloading ", "  "))]
+        assert (process.returncode, output, len(messages)) == (1, "", 1), log
+        assert messages[0].startswith("ponder: ")
+        return messages[0]
+
+
+@pytest.fixture
+def hub():
+    with Hub() as server:
+        yield server
+
+
+@pytest.fixture
+def user(tmp_path, hub):
+    return User(tmp_path, hub)
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() if path.is_file() else None for path in folder.iterdir()}
+
+
+def without(files, *names):
+    return {name: data for name, data in files.items() if name not in names}
+
+
+def write(folder, files):
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+
+
+def hf_cache(cache, files, absent=()):
+    root = cache / "models--owner--model"
+    write(root / "refs", {"main": OLD.encode()})
+    write(root / "blobs", files)
+    write(root / ".no_exist" / OLD, dict.fromkeys(absent, b""))
+    write(root / "snapshots" / OLD, {})
+    for name in files:
+        (root / "snapshots" / OLD / name).symlink_to(f"../../blobs/{name}")
+    return root / "snapshots" / OLD
+
+
+# ---- The stored layout ----
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        repository(),
+        without(repository(), "chat_template.jinja", "generation_config.json", "tokenizer_config.json"),
+        repository() | {"chat_template.jinja": b""},
+        sharded("model.safetensors-00001-of-00002.safetensors", "layers-0.safetensors"),
+    ],
+    ids=["all", "no optional files", "an empty file", "shards"],
+)
+def test_a_pull_leaves_just_the_published_files_and_then_needs_no_network(hub, user, files):
+    hub.commits[OLD] = files | {"pytorch_model.bin": b"unused"}
+    assert user.pull(env={"HF_ENDPOINT": hub.url + "/"}) == user.folder
+    assert contents(user.folder) == files
+    assert "100%" in user.log and "\r" not in user.log and "\033" not in user.log
+    hub.requests.clear()
+    assert (user.pull(), user.log, hub.requests) == (user.folder, "", [])
+
+
+def test_a_folder_filled_by_hand_is_whole(hub, user):
+    write(user.folder, without(repository(), "chat_template.jinja"))
+    assert (user.pull(), hub.requests) == (user.folder, [])
+
+
+def test_without_models_beside_the_binary_the_home_cache_is_used(user):
+    (user.binary.parent / "models").rmdir()
+    assert user.pull() == user.home / ".cache/ponder" / MODEL
+
+
+def test_a_local_folder_wins_over_a_hub_name(hub, user):
+    write(user.home / MODEL, {})
+    assert (user.pull(), hub.requests) == (Path(MODEL), [])
+
+
+@pytest.mark.parametrize("model", ["./typo", "/no/such", "typo", "a/b/c", "../up", "owner/..", "a b/c", "a/b?c", "a/"])
+def test_a_mistyped_path_is_not_sent_to_the_hub(hub, user, model):
+    assert f"{model} is neither a folder nor a hub name" in user.error(model)
+    assert not hub.requests
+
+
+def test_a_file_is_not_a_model(user):
+    write(user.home / "dir", {"model.gguf": b"GGUF"})
+    assert "is a file" in user.error("dir/model.gguf")
+
+
+def test_a_terminal_gets_progress_in_place(user):
+    ours, theirs = pty.openpty()
+    user.pull(stderr=theirs)
+    os.close(theirs)
+    assert b"\r\033[K  config.json" in os.read(ours, 4096)
+    os.close(ours)
+
+
+# ---- Unfinished folders ----
+
+
+@pytest.mark.parametrize("name", repository())
+def test_a_cut_in_any_file_is_resumed_from_the_same_commit(hub, user, name):
+    hub.cut(name)
+    assert f"the download of {name} stopped" in user.error()
+    assert not (user.folder / name).exists()
+    assert "HF_HUB_OFFLINE" in user.error(env={"HF_HUB_OFFLINE": "1"})
+    assert "unfinished download" in user.error(str(user.folder))
+    hub.publish(repository(1))
+    assert contents(user.pull()) == repository()
+    assert hub.bodies(name) == [None, f"bytes={len(repository()[name]) // 2}-"]
+
+
+def test_a_missing_shard_is_fetched_alone(hub, user):
+    hub.commits[OLD] = files = sharded("a.safetensors", "b.safetensors")
+    (user.pull() / "b.safetensors").unlink()
+    assert contents(user.pull()) == files
+    assert (len(hub.bodies("a.safetensors")), len(hub.bodies("b.safetensors"))) == (1, 2)
+
+
+def test_a_tokenizer_fetch_is_small_opens_again_offline_and_is_completed(hub, user):
+    hub.commits[OLD] = files = without(repository(), "chat_template.jinja")
+    user.start(command="tokenize").communicate(timeout=60)  # what it makes of this tokenizer is no matter here
+    assert set(contents(user.folder)) == {"tokenizer.json", "tokenizer_config.json", ".incomplete"}
+    hub.requests.clear()
+    user.start(command="tokenize").communicate(timeout=60)
+    assert not hub.requests
+    hub.publish(repository(1))
+    assert contents(user.pull()) == files
+
+
+def test_dummy_weights_need_only_the_config(hub, user):
+    hub.commits[OLD] = without(repository(), "tokenizer.json")
+    log = user.start(command="bench", flags=["--load-format", "dummy"]).communicate(timeout=60)[1]
+    assert set(contents(user.folder)) == set(without(hub.commits[OLD], WEIGHTS)) | {".incomplete"}
+    assert "HTTP 404" not in log
+
+
+def test_a_failed_optional_file_is_not_taken_for_an_absent_one(hub, user):
+    write(user.folder, {WEIGHTS: repository()[WEIGHTS]})
+    hub.statuses["chat_template.jinja"] = 503
+    assert "HTTP 503 for chat_template.jinja" in user.error()
+    hub.statuses.clear()
+    assert contents(user.pull()) == repository()
+
+
+def test_a_lost_commit_is_reported(hub, user):
+    hub.cut(WEIGHTS)
+    user.error()
+    hub.publish(hub.commits.pop(OLD))
+    assert "delete it to start anew" in user.error()
+
+
+def test_a_commit_published_during_the_pull_is_left_out(hub, user):
+    hub.halfway["config.json"] = lambda: hub.publish(repository(1)) or True
+    assert contents(user.pull()) == repository()
+
+
+@pytest.mark.parametrize("tells_etag", [True, False])
+def test_a_part_of_another_version_is_not_resumed(hub, user, tells_etag):
+    hub.tells_commit, hub.tells_etag = False, tells_etag
+    hub.cut(WEIGHTS)
+    user.error()
+    hub.publish(repository() | {WEIGHTS: repository(1)[WEIGHTS]})
+    assert contents(user.pull()) == hub.commits[NEW]
+
+
+def test_a_server_may_ignore_the_range(hub, user):
+    hub.cut(WEIGHTS)
+    user.error()
+    hub.ranges = False
+    assert contents(user.pull()) == repository()
+
+
+def test_the_wrong_range_is_refused(hub, user):
+    hub.cut(WEIGHTS)
+    user.error()
+    hub.range_error = -1
+    assert "other bytes" in user.error()
+
+
+def test_a_killed_pull_is_completed(hub, user):
+    hub.pause(WEIGHTS)
+    first = user.start()
+    assert hub.paused.wait(60)
+    first.kill()
+    first.communicate()
+    assert not (user.folder / WEIGHTS).exists()
+    assert contents(user.pull()) == repository()
+
+
+def test_a_second_pull_waits_for_the_first(hub, user):
+    hub.pause(WEIGHTS)
+    first = user.start()
+    assert hub.paused.wait(60)
+    second = user.start()
+    assert "Waiting for another process" in second.stderr.readline()
+    hub.released.set()
+    assert [process.communicate(timeout=60)[0] for process in (first, second)] == [f"{user.folder}\n"] * 2
+    assert (contents(user.folder), hub.bodies(WEIGHTS)) == (repository(), [None])
+
+
+# ---- Bad days ----
+
+
+@pytest.mark.parametrize("status, advice", [(401, "HF_TOKEN"), (403, "HF_TOKEN"), (404, "no such"), (500, "try again")])
+def test_a_refusal_names_its_cause_and_leaves_no_folder(hub, user, status, advice):
+    hub.statuses["config.json"] = status
+    message = user.error()
+    assert f"HTTP {status}" in message and advice in message and MODEL in message
+    assert not user.folder.parent.exists()
+
+
+@pytest.mark.parametrize("name, cause", [(WEIGHTS, "only safetensors"), ("tokenizer.json", "has no tokenizer.json")])
+def test_a_repository_that_lacks_a_required_file(hub, user, name, cause):
+    del hub.commits[OLD][name]
+    assert cause in user.error()
+
+
+@pytest.mark.parametrize("size, cause", [(SIZE - 1, "sent more"), (SIZE + 1, "stopped at"), (1 << 60, "too full")])
+def test_a_file_must_have_the_announced_size_and_fit(hub, user, size, cause):
+    hub.sizes[WEIGHTS] = size
+    assert cause in user.error()
+    assert not (user.folder / WEIGHTS).exists()
+
+
+def test_a_failed_write_is_reported_and_resumed(hub, user):
+    def small_disk():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    message = user.error(preexec_fn=small_disk)
+    assert "cannot write" in message and "File too large" in message
+    assert contents(user.pull()) == repository()
+    assert hub.bodies(WEIGHTS) == [None, "bytes=1000-"]
+
+
+def test_a_stall_times_out(hub, user):
+    hub.pause("config.json")
+    assert "nothing arrived for 1 s" in user.error(env={"HF_HUB_DOWNLOAD_TIMEOUT": "1"})
+
+
+def test_no_hub(user):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        assert f"cannot get {MODEL} from {url}: curl: (7)" in user.error(env={"HF_ENDPOINT": url})
+
+
+def test_no_curl(user):
+    assert "needs the curl program" in user.error(env={"PATH": str(user.home)})
+
+
+@pytest.mark.parametrize("value", ["1", "TRUE", "yes"])
+def test_offline_asks_nothing(hub, user, value):
+    assert "HF_HUB_OFFLINE" in user.error(env={"HF_HUB_OFFLINE": value})
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("name", ["../out", "{home}/out", "a/../../out", "..", ".incomplete", "", "\033[2J", 7])
+def test_an_index_cannot_reach_outside(hub, user, name):
+    name = name.format(home=user.home) if isinstance(name, str) else name
+    hub.commits[OLD] = sharded("good.safetensors", name)
+    message = user.error()
+    assert "not a plain file name" in message and "\033" not in message
+    assert hub.requests[-1].name == INDEX
+
+
+@pytest.mark.parametrize("index", [b"<html>", b"{}", b'{"weight_map": {}}', b'{"weight_map": ["a"]}'])
+def test_a_damaged_index_is_named(hub, user, index):
+    hub.commits[OLD] = sharded() | {INDEX: index}
+    assert INDEX in user.error()
+
+
+# ---- The token ----
+
+
+@pytest.mark.parametrize("source", ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HOME", "HOME"])
+def test_the_token_goes_to_the_hub_alone(hub, user, source):
+    folder = user.home / (".cache/huggingface" if source == "HOME" else "hf")
+    write(folder, {"token": b"hf_secret\r\n"})
+    values = {"HF_TOKEN": "hf_secret", "HF_TOKEN_PATH": folder / "token", "HF_HOME": folder, "HOME": user.home}
+    spy = f'#!/bin/sh\necho "$@" >> "$HOME/arguments"\nexec "{shutil.which("curl")}" "$@"\n'
+    write(user.home, {"curl": spy.encode(), ".curlrc": b"location-trusted\n"})
+    (user.home / "curl").chmod(0o755)
+    with Hub() as hub.storage:
+        hub.storage.url = hub.storage.url.replace("127.0.0.1", "localhost")
+        assert contents(user.pull(env={source: str(values[source]), "PATH": str(user.home)})) == repository()
+    assert {r.headers["Authorization"] for r in hub.requests} == {"Bearer hf_secret"}
+    assert {r.headers["Authorization"] for r in hub.storage.requests} == {None}
+    assert "hf_secret" not in (user.home / "arguments").read_text() + user.log
+
+
+def test_a_resume_follows_the_redirect(hub, user):
+    with Hub() as hub.storage:
+        hub.storage.cut(WEIGHTS)
+        user.error()
+        assert contents(user.pull()) == repository()
+    assert hub.storage.bodies(WEIGHTS) == [None, f"bytes={SIZE // 2}-"]
+    assert {r.headers["Authorization"] for r in hub.requests} == {None}
+
+
+# ---- The Hugging Face cache ----
+
+
+@pytest.mark.parametrize(
+    "variable, below",
+    [
+        ("HOME", ".cache/huggingface/hub"),
+        ("XDG_CACHE_HOME", "huggingface/hub"),
+        ("HF_HOME", "hub"),
+        ("HUGGINGFACE_HUB_CACHE", ""),
+        ("HF_HUB_CACHE", ""),
+    ],
+)
+def test_a_whole_snapshot_is_used_in_place(hub, user, variable, below):
+    files = without(repository(), "chat_template.jinja")
+    snapshot = hf_cache(user.home / "x" / below, files, absent=["chat_template.jinja"])
+    assert (user.pull(env={variable: str(user.home / "x")}), hub.requests) == (snapshot, [])
+
+
+def test_a_snapshot_without_weights_is_passed_over(user):
+    hf_cache(user.home / ".cache/huggingface/hub", without(repository(), WEIGHTS))
+    assert user.pull() == user.folder
+
+
+def test_the_hub_is_asked_about_an_optional_file_that_a_snapshot_lacks(hub, user):
+    snapshot = hf_cache(user.home / ".cache/huggingface/hub", without(repository(), "chat_template.jinja"))
+    assert user.pull(env={"HF_HUB_OFFLINE": "1"}) == snapshot
+    assert "without chat_template.jinja" in user.log
+    hub.statuses["chat_template.jinja"] = 404
+    assert (user.pull(), user.log) == (snapshot, "")
+    hub.statuses.clear()
+    assert user.pull() == user.folder
+    assert (contents(user.folder), hub.bodies(WEIGHTS)) == (repository(), [])  # the weights are linked
