@@ -53,7 +53,7 @@ typedef struct {  // the arguments of an operation, for its tasks
     Rows out, in, extra;
     const void *weights;
     Pick pick;
-} Job;
+} Work;
 
 // ---- 2. Rows ----------------------------------------------------------------
 
@@ -102,7 +102,7 @@ static void find_best(Candidate *best, int k, const float *x, int n) {
 
 static void norm_task(void *context, int i, int thread) {
     (void)thread;
-    const Job *job = context;
+    const Work *job = context;
     const Batch *batch = job->cpu->batch;
     int from = job->pick == OUTPUT_ROWS   ? batch->outputs[i]
                : job->pick == SOURCE_ROWS ? batch->sources[i]
@@ -112,13 +112,13 @@ static void norm_task(void *context, int i, int thread) {
 }
 
 static void cpu_norm(Backend *b, Rows out, Rows x, const float *weight, Pick pick) {
-    Job job = {(Cpu *)b, out, x, .weights = weight, .pick = pick};
+    Work job = {(Cpu *)b, out, x, .weights = weight, .pick = pick};
     pool_run(job.cpu->pool, out.count, norm_task, &job);
 }
 
 static void summary_task(void *context, int i, int thread) {
     (void)thread;
-    const Job *job = context;
+    const Work *job = context;
     Summary *summary = &job->cpu->summaries[i];
     find_best(summary->best, N_BEST, row_of(job->in, i), job->in.width);
     float top = summary->best[0].value;
@@ -126,7 +126,7 @@ static void summary_task(void *context, int i, int thread) {
 }
 
 static void cpu_summarize(Backend *b, Rows logits) {
-    Job job = {(Cpu *)b, .in = logits};
+    Work job = {(Cpu *)b, .in = logits};
     pool_run(job.cpu->pool, logits.count, summary_task, &job);
 }
 
@@ -200,7 +200,7 @@ static InputGroup quantize(const float *x, int n) {
 }
 
 static void quantize_task(void *context, int strip, int thread) {
-    const Job *job = context;
+    const Work *job = context;
     const Matrix *w = job->weights;
     const int n_groups = CEIL_DIV(w->cols, GROUP);
     WeightGroup *out = (WeightGroup *)job->out.data + (size_t)strip * n_groups;
@@ -220,7 +220,7 @@ static bool cpu_load(Backend *b, Matrix *w, bool int8, Error *error) {
     if (!int8 || w->type == INT8) return true;
     const int strips = CEIL_DIV(w->rows, LANES);
     size_t bytes = (size_t)strips * CEIL_DIV(w->cols, GROUP) * sizeof(WeightGroup);
-    Job job = {(Cpu *)b, .out.data = cpu_allocate(b, bytes), .weights = w};
+    Work job = {(Cpu *)b, .out.data = cpu_allocate(b, bytes), .weights = w};
     if (!job.out.data) return fail(error, "out of memory for %zu bytes of int8 weights", bytes);
     madvise(job.out.data, bytes, MADV_HUGEPAGE);
     pool_run(job.cpu->pool, strips, quantize_task, &job);
@@ -230,12 +230,12 @@ static bool cpu_load(Backend *b, Matrix *w, bool int8, Error *error) {
 
 static void embed_task(void *context, int t, int thread) {
     (void)thread;
-    const Job *job = context;
+    const Work *job = context;
     widen_row(row_of(job->out, t), job->weights, job->cpu->batch->tokens[t].id);
 }
 
 static void cpu_embed(Backend *b, Rows x, const Matrix *table) {
-    Job job = {(Cpu *)b, x, .weights = table};
+    Work job = {(Cpu *)b, x, .weights = table};
     pool_run(job.cpu->pool, x.count, embed_task, &job);
 }
 
@@ -435,7 +435,7 @@ static void norm_and_rotate(float *head, const float *weight, const float *rotat
 
 static void rotate_task(void *context, int t, int thread) {
     (void)thread;
-    const Job *job = context;
+    const Work *job = context;
     const Config *c = &job->cpu->backend.config;
     const Batch *batch = job->cpu->batch;
     const Attention *w = job->weights;
@@ -457,12 +457,12 @@ static void rotate_task(void *context, int t, int thread) {
 }
 
 static void cpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
-    Job job = {(Cpu *)b, qkv, .weights = w};
+    Work job = {(Cpu *)b, qkv, .weights = w};
     pool_run(job.cpu->pool, qkv.count, rotate_task, &job);
 }
 
 static void attend_task(void *context, int task, int thread) {
-    const Job *job = context;
+    const Work *job = context;
     const Config *c = &job->cpu->backend.config;
     const Attention *w = job->weights;
     const int t = task / c->heads, h = task % c->heads, g = h / (c->heads / c->kv_heads), D = c->head_size;
@@ -490,14 +490,14 @@ static void attend_task(void *context, int task, int thread) {
 }
 
 static void cpu_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
-    Job job = {(Cpu *)b, out, qkv, .weights = w};
+    Work job = {(Cpu *)b, out, qkv, .weights = w};
     pool_run(job.cpu->pool, out.count * b->config.heads, attend_task, &job);
 }
 
 // ---- 7. DeltaNet ------------------------------------------------------------
 
 static void convolve_task(void *context, int s, int thread) {
-    const Job *job = context;
+    const Work *job = context;
     const DeltaNet *w = job->weights;
     const Batch *batch = job->cpu->batch;
     const Span *span = &batch->spans[s];
@@ -522,12 +522,12 @@ static void convolve_task(void *context, int s, int thread) {
 }
 
 static void cpu_convolve(Backend *b, Rows mixed, Rows projected, const DeltaNet *w) {
-    Job job = {(Cpu *)b, mixed, projected, .weights = w};
+    Work job = {(Cpu *)b, mixed, projected, .weights = w};
     pool_run(job.cpu->pool, job.cpu->batch->n_spans, convolve_task, &job);
 }
 
 static void delta_task(void *context, int task, int thread) {
-    const Job *job = context;
+    const Work *job = context;
     const Config *c = &job->cpu->backend.config;
     const DeltaNet *w = job->weights;
     const Batch *batch = job->cpu->batch;
@@ -568,7 +568,7 @@ static void delta_task(void *context, int task, int thread) {
 }
 
 static void cpu_delta_rule(Backend *b, Rows out, Rows mixed, Rows projected, const DeltaNet *w) {
-    Job job = {(Cpu *)b, out, mixed, projected, .weights = w};
+    Work job = {(Cpu *)b, out, mixed, projected, .weights = w};
     pool_run(job.cpu->pool, job.cpu->batch->n_spans * b->config.value_heads, delta_task, &job);
 }
 

@@ -212,6 +212,192 @@ Backend *cuda_open(const Config *config, const Limits *limits, Error *error);
 // The machine's limits, for benchmarks: bytes read from memory, and float32 operations, in a second.
 void cpu_measure(int threads, double *bytes_per_second, double *flops);
 
+// ---- 4. Model ---------------------------------------------------------------
+
+typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA } Device;
+typedef enum { QUANTIZE_NONE, QUANTIZE_FP8, QUANTIZE_INT8 } Quantization;
+typedef enum { SPECULATE_NONE, SPECULATE_NGRAM, SPECULATE_MTP } Speculation;
+
+// The command line's flags. A zero asks for the default.
+typedef struct {
+    Device device;
+    Quantization quantization;
+    Speculation speculate;
+    int threads;
+    int max_model_len, max_num_seqs, max_num_batched_tokens;
+    int max_queue;  // choices that may wait for their turn
+    int max_drafts;
+    double gpu_memory_utilization;
+    int64_t cache_bytes;  // keys, values and recurrent states together
+    bool dummy_weights, no_prefix_caching;
+    const char *hf_overrides;  // a JSON object, merged into config.json
+} Options;
+
+typedef struct {
+    Config config;
+    Limits limits;
+    int n_pages, n_slots;  // of the cache. A model without DeltaNet has no slots
+    const char *device;
+    bool is_gpu;
+    double weight_bytes, page_bytes, slot_bytes;
+    double active_bytes, active_flops;  // one token's reading, and its arithmetic in the layers' matrices
+} ModelInfo;
+
+typedef struct Model Model;
+
+Model *model_open(const char *folder, const Options *options, Error *error);
+const ModelInfo *model_info(const Model *m);
+bool model_step(Summary *out, Model *m, const Batch *batch, Error *error);
+// The same through a hybrid's MTP head, where each token is the one that follows position and source row.
+bool model_draft(Summary *out, Model *m, const Batch *batch, Error *error);
+bool model_logits(float *out, Model *m, int output);  // (V): one whole row of the last pass
+void model_close(Model *m);
+
+// ---- 5. Stream --------------------------------------------------------------
+
+enum { MAX_STOPS = 32, MAX_STOP_BYTES = 1024, MAX_STOP_IDS = 256, MAX_EOS_IDS = 16 };
+
+typedef struct {  // the tokens with a meaning of their own; -1 where the tokenizer lacks one
+    const Tokenizer *tokenizer;
+    int think_open, think_close, call_open, call_close;
+    int eos[MAX_EOS_IDS], n_eos;  // the tokenizer's own comes first
+} Markers;
+
+typedef struct {  // how a reply ends, and how its text is cut up. docs/replies.md has the rules
+    int max_tokens, min_tokens;
+    int thinking_budget;  // tokens after <think> before </think> is forced; -1 for no limit
+    const Slice *stops;
+    const int *stop_ids;
+    int n_stops, n_stop_ids;
+    bool ignore_eos, include_stop, keep_special;
+    bool separate_reasoning;    // false: thinking stays in the content, with its tags
+    bool fresh_text;            // the reply is a text of its own, not the rest of the prompt's
+    const struct cJSON *tools;  // OpenAI's list of functions; NULL if calls are not to be parsed
+    bool bare_calls;            // calls come without tags, as Llama 3 writes them
+    bool single_call;           // the first call ends the reply
+} Rules;
+
+typedef enum {
+    EVENT_REASONING,     // text
+    EVENT_CONTENT,       // text
+    EVENT_CALL,          // a tool call begins; the text is its name
+    EVENT_ARGUMENTS,     // more of the last call's arguments, which join to JSON
+    EVENT_TOKEN,         // a token, after whatever text it released
+    EVENT_PROMPT_TOKEN,  // a token of the prompt, from the second on, if its logprobs were asked for
+    EVENT_FINISH,        // a choice's last. The text is the stop string that ended it, or the error
+} EventKind;
+
+typedef enum { FINISH_STOP, FINISH_LENGTH, FINISH_TOOL_CALLS, FINISH_ABANDONED, FINISH_ERROR } Finish;
+
+typedef struct {
+    int prompt, cached, completion,
+        reasoning;  // tokens; `cached` is a part of `prompt`, `reasoning` of `completion`
+} Usage;
+
+typedef struct {  // what the raw logits said of a token
+    float logprob;
+    int rank, n_top;       // rank counts from 1
+    const Candidate *top;  // the likeliest tokens, with their logprobs
+} Score;
+
+typedef struct {
+    EventKind kind;
+    int choice;
+    Slice text;  // whole characters
+    int token;   // at the finish: the stop id or EOS that ended it, or -1
+    Finish finish;
+    bool is_reasoning;  // the token counted as reasoning
+    Usage usage;        // so far, in this choice; with each token and at the finish
+    Score score;
+    double time, start_time;  // when it happened, and when its choice left the queue, by clock_seconds
+} Event;
+
+// A queue that allocates nothing once it has grown. The events' texts and `top` lists lie end to end beside
+// them, and the pointers to those are filled in only by events_link, when nothing moves any more.
+typedef struct {
+    ARRAY(Event) list;
+    Text text;
+    ARRAY(Candidate) top;
+} Events;
+
+Event *events_add(Events *events, EventKind kind, int choice, Slice text);
+void events_link(Events *events);
+void events_clear(Events *events);
+void events_free(Events *events);
+
+typedef enum { UNDECIDED, THINKING, ANSWERING } Phase;
+typedef struct Stream Stream;
+
+Markers markers_find(const Tokenizer *t);  // all but the EOS ids, which the model's configs name
+Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *prompt, int choice);
+// Adds the token's events, and returns its EVENT_TOKEN. If it ended the reply, an EVENT_FINISH follows that.
+Event *stream_push(Events *out, Stream *s, int id);
+Phase stream_phase(const Stream *s);
+int stream_forced_token(const Stream *s);      // the token that must come next, or -1
+const Tokens *stream_enders(const Stream *s);  // the ids that would end the reply
+void stream_close(Stream *s);
+
+// ---- 6. Engine --------------------------------------------------------------
+
+enum { MAX_CHOICES = 1024, MAX_LOGPROBS = 20 };
+
+typedef struct {
+    float temperature, top_p, min_p;  // a temperature of 0 is greedy
+    int top_k;                        // 0 is off
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    uint64_t seed;
+    const Candidate *biases;  // added to the logits
+    int n_biases;
+} Sampling;
+
+typedef struct {  // limits the answer, though not the thinking, to what some grammar allows
+    void *grammar;
+    void *(*start)(void *grammar);            // gives one choice's state
+    const uint64_t *(*allowed)(void *state);  // a bit for each id of the tokenizer
+    bool (*accept)(void *state, int id);
+    bool (*complete)(void *state);  // the reply may end here
+    void (*end)(void *state);
+} Constraint;
+
+// Start from engine_defaults. All that a request points to stays the caller's, and must outlive its job.
+typedef struct {
+    const Tokens *prompts;
+    int n_prompts, n;  // choice number p * n + i is the i-th of the n replies to prompt p
+    Sampling sampling;
+    Rules rules;
+    Constraint constraint;             // all zero for none
+    int logprobs, prompt_logprobs;     // how many of the likeliest tokens to list; -1 for no scores at all
+    bool whole;                        // wake the reader only when a choice finishes
+    bool (*abandoned)(void *context);  // or NULL. The engine's thread asks before each step
+    void *context;
+} Request;
+
+typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;
+
+typedef struct {
+    int running, waiting;
+    double cache_in_use;  // from 0 to 1
+    int64_t prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, set_aside, drafted, drafts_kept;
+} Statistics;
+
+typedef struct Engine Engine;
+typedef struct Job Job;
+
+// `model` is a folder or a hub name. The engine runs on a thread of its own, and any thread may submit to it.
+PUBLIC Engine *engine_open(const char *model, const Options *options, Error *error);
+PUBLIC const Tokenizer *engine_tokenizer(const Engine *e);
+PUBLIC Request engine_defaults(const Engine *e);  // one reply, sampled as the checkpoint advises
+PUBLIC Job *engine_submit(Engine *e, const Request *request, Refusal *refusal, Error *error);
+PUBLIC bool job_wait(Job *job, double seconds);  // true once job_next would not block
+PUBLIC const Event *job_next(Job *job);          // valid until the next call; NULL after the last
+PUBLIC void job_close(Job *job);                 // cancels what still runs
+PUBLIC void engine_close(Engine *e);             // after every job is closed
+
+const char *engine_folder(const Engine *e);
+const ModelInfo *engine_model(const Engine *e);
+const Markers *engine_markers(const Engine *e);
+Statistics engine_statistics(Engine *e);
+
 #ifdef __cplusplus
 }
 #endif

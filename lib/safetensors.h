@@ -1,0 +1,28 @@
+/* safetensors.h: a checkpoint's tensors, mapped from one file or from shards, and found by name. */
+#ifndef PONDER_SAFETENSORS_H
+#define PONDER_SAFETENSORS_H
+
+#include "base.h"
+#include "floats.h"
+
+enum { MAX_DIMENSIONS = 8 };
+
+typedef struct {
+    char *name;
+    char dtype[16];  // as the file spells it
+    bool is_float;   // F32, F16, BF16 or F8_E4M3; only then do `type` and `data` mean anything
+    Type type;
+    int n_dimensions;
+    int64_t shape[MAX_DIMENSIONS];
+    size_t count, bytes;
+    const char *data;  // row-major, at any alignment
+} Tensor;
+
+typedef struct Checkpoint Checkpoint;
+
+// Opens model.safetensors, or else the files that model.safetensors.index.json names.
+Checkpoint *checkpoint_open(const char *folder, Error *error);
+const Tensor *checkpoint_find(const Checkpoint *c, const char *name);  // or NULL
+void checkpoint_close(Checkpoint *c);
+
+#endif

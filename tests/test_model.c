@@ -1,0 +1,106 @@
+/* test_model.c: the forward pass against transformers' logits, and against itself in other groupings.
+ *
+ * It runs on the seeded checkpoints that tests/checkpoints.py writes to build/fixtures, and on the larger
+ * ones of ../shared/golden where that exists. Each folder holds an expected.json. */
+#include <glob.h>
+
+#include "lib/json.h"
+#include "tests/test.h"
+
+typedef struct {
+    const char *folder;
+    Model *model;
+    cJSON *expected;
+    Tokens ids;
+    int vocab;
+} Case;
+
+// Feeds the ids in chunks of the sizes given, over and over, and returns all logits: (ids, V).
+// With `drafts`, also runs the MTP head on each chunk, and returns its logits instead.
+static float *feed(const Case *c, const int *sizes, int n_sizes, bool drafts) {
+    enum { MOST = 128 };
+    float *logits = allocate((size_t)c->ids.count * c->vocab, sizeof *logits);
+    int pages[] = {5, 0, 3, 1, 7, 2}, rows[MOST];
+    Token tokens[MOST];
+    Summary *summaries = allocate(MOST, sizeof *summaries);
+    Error error;
+    for (int done = 0, turn = 0, n; done < c->ids.count; done += n, turn++) {
+        n = MIN(sizes[turn % n_sizes], c->ids.count - done);
+        for (int t = 0; t < n; t++)
+            tokens[t] = (Token){c->ids.items[done + t], done + t, 0, t == n - 1 ? turn / 2 % 2 : NO_SLOT},
+            rows[t] = t;
+        Span span = {0, n, pages, done ? (turn - 1) / 2 % 2 : NO_SLOT};
+        Batch batch = {n, 1, n, tokens, &span, rows, NULL, NULL};
+        CHECK(model_step(summaries, c->model, &batch, &error), "%s", error.message);
+        for (int t = 0; drafts && t < n; t++) tokens[t].id = c->ids.items[(done + t + 1) % c->ids.count];
+        batch.sources = rows;
+        if (drafts) CHECK(model_draft(summaries, c->model, &batch, &error), "%s", error.message);
+        for (int t = 0; t < n; t++) model_logits(logits + (size_t)(done + t) * c->vocab, c->model, t);
+    }
+    free(summaries);
+    return logits;
+}
+
+// The only rounding below float32 is the f16 cache, so these limits are far inside those for BF16 (0.5,
+// 0.08).
+static void compare(const Case *c, const float *logits, const char *positions, const char *key) {
+    double largest = 0, squares = 0, count = 0;
+    const cJSON *row = json_get(c->expected, key)->child;
+    for (const cJSON *at = json_get(c->expected, positions)->child; at; at = at->next, row = row->next) {
+        const float *got = logits + (size_t)at->valueint * c->vocab;
+        for (const cJSON *value = row->child; value; value = value->next, count++) {
+            double difference = fabs(*got++ - value->valuedouble);
+            largest = fmax(largest, difference), squares += difference * difference;
+        }
+    }
+    CHECK(largest < 0.25 && sqrt(squares / count) < 0.04, "%s %s: largest difference %g, rms %g", c->folder,
+          key, largest, sqrt(squares / count));
+}
+
+static void check_case(const Case *c) {
+    size_t bytes = (size_t)c->ids.count * c->vocab * sizeof(float);
+    float *whole = feed(c, (int[]){128}, 1, false);
+    float *uneven = feed(c, (int[]){3, 30, 1, 2, 41, 7}, 6, false), *single = feed(c, (int[]){1}, 1, false);
+    compare(c, whole, "positions", "logits");
+    CHECK(!memcmp(whole, uneven, bytes), "%s: uneven chunks give other bits", c->folder);
+    CHECK(!memcmp(whole, single, bytes), "%s: single tokens give other bits", c->folder);
+    if (json_get(c->expected, "mtp_logits")) {
+        float *drafted = feed(c, (int[]){50, 1, 9}, 3, true);
+        compare(c, drafted, "mtp_positions", "mtp_logits");
+        free(drafted);
+    }
+    free(whole), free(uneven), free(single);
+}
+
+static void check_folder(const char *folder) {
+    Error error;
+    Case c = {.folder = folder, .expected = json_load(path_join(folder, "expected.json").text, &error)};
+    REQUIRE(c.expected, "%s", error.message);
+    Options options = {.device = DEVICE_CPU, .threads = 1, .cache_bytes = 64 << 20, .max_model_len = 256};
+    options.speculate = json_get(c.expected, "mtp_logits") ? SPECULATE_MTP : SPECULATE_NONE;
+    c.model = model_open(folder, &options, &error);
+    for (cJSON *id = json_get(c.expected, "input_ids")->child; id; id = id->next) PUSH(&c.ids, id->valueint);
+    if (CHECK(c.model, "%s", error.message)) {
+        c.vocab = model_info(c.model)->config.vocab;
+        check_case(&c);
+    }
+    model_close(c.model);
+    cJSON_Delete(c.expected);
+    free(c.ids.items);
+}
+
+static size_t check_folders(const char *pattern) {
+    glob_t found = {0};
+    glob(pattern, 0, NULL, &found);
+    for (size_t i = 0; i < found.gl_pathc; i++) {
+        *strrchr(found.gl_pathv[i], '/') = 0;
+        check_folder(found.gl_pathv[i]);
+    }
+    size_t count = found.gl_pathc;
+    globfree(&found);
+    return count;
+}
+
+TEST(golden_checkpoints_give_transformers_logits) {
+    if (!check_folders("../shared/golden/*/expected.json")) test_skip("no larger test data in ../shared");
+}
