@@ -1,0 +1,603 @@
+/* stream.c: tokens to a reply. Which part is thinking, where it stops, and which tools it calls.
+ *
+ * Nothing here looks back. Each stage keeps a few integers and sees each token or byte once, so the
+ * millionth token costs what the first did, and a reply is the same whether streamed or not: a whole reply
+ * is only its events, joined. docs/replies.md numbers the rules that the comments cite.
+ *
+ *   1. The reasoning counter   token ids -> thinking or answer
+ *   2. The stop matcher        bytes -> the text that is safe to send
+ *   3. Events                  that text, in whole characters
+ *   4. Tool calls              three syntaxes -> names and JSON arguments
+ *   5. The stream              one token through all of it */
+#include <ctype.h>
+#include <stdlib.h>
+
+#include "lib/json.h"
+#include "ponder.h"
+
+// ---- 1. The reasoning counter -----------------------------------------------
+// Thinking is marked by token ids, never by text. So a tag spelt out of ordinary tokens means nothing, and
+// a token that holds only half a character counts like any other.
+
+typedef enum { TAG_NONE, TAG_OPEN, TAG_CLOSE, TAG_CALL } Tag;
+typedef enum { PART_ANSWER, PART_THOUGHT, PART_FRAME } Part;  // the frame is the two tags themselves
+
+typedef struct {
+    Phase phase;
+    int count;
+} Counter;
+
+static Part count_token(Counter *c, Tag tag) {
+    Part part = PART_ANSWER;
+    if (c->phase == UNDECIDED && tag == TAG_OPEN) part = PART_FRAME;  // R2: only the first token may open
+    if (c->phase == THINKING && tag != TAG_CALL)                      // R5: a tool call ends the thinking
+        part = tag == TAG_CLOSE ? PART_FRAME : PART_THOUGHT;
+    c->count += part != PART_ANSWER;  // R3: both tags count
+    c->phase =
+        part == PART_ANSWER || tag == TAG_CLOSE ? ANSWERING : THINKING;  // R6: and there is no way back
+    return part;
+}
+
+// ---- 2. The stop matcher ----------------------------------------------------
+// Knuth, Morris and Pratt's method: for each stop, remember how much of it the text now ends with. The
+// longest such tail cannot be sent yet. It needs no buffer either, since it is the start of that stop.
+
+typedef struct {
+    Slice text;
+    int matched;
+    int *fallback;  // [n]: what still matches when a match of n bytes cannot go on
+} Stop;
+
+typedef struct {
+    Stop stops[MAX_STOPS];
+    int n_stops;
+    Slice held;
+} StopMatcher;
+
+typedef struct {
+    Slice earlier, now;  // safe to send: some of what was held, then some of the new bytes
+    const Stop *stop;    // that matched; or NULL
+} Released;
+
+static int advance(const Stop *stop, int matched, char byte) {
+    while (matched && stop->text.data[matched] != byte) matched = stop->fallback[matched];
+    return matched + (stop->text.data[matched] == byte);
+}
+
+// Reads up to the first byte that completes a stop (S2), if `armed` (S6), and releases what comes before it.
+static Released match_stops(StopMatcher *m, Slice bytes, bool armed, bool include_stop) {
+    const Stop *found = NULL;
+    size_t read = 0;
+    for (; read < bytes.length && !found; read++)
+        for (Stop *s = m->stops; s < m->stops + m->n_stops; s++) {
+            s->matched = advance(s, s->matched, bytes.data[read]);
+            if ((size_t)s->matched < s->text.length) continue;
+            if (armed && (!found || s->text.length > found->text.length)) found = s;
+            s->matched = s->fallback[s->matched];
+        }
+    Slice was_held = m->held;
+    m->held.length = 0;
+    for (Stop *s = m->stops; s < m->stops + m->n_stops; s++) {
+        if (found) s->matched = 0;
+        if ((size_t)s->matched > m->held.length) m->held = (Slice){s->text.data, s->matched};  // S3
+    }
+    size_t safe = was_held.length + read - (found && !include_stop ? found->text.length : m->held.length);
+    was_held.length = MIN(was_held.length, safe);
+    return (Released){was_held, {bytes.data, safe - was_held.length}, found};
+}
+
+static void add_stop(StopMatcher *m, Slice text) {
+    if (!text.length) return;  // S9
+    Stop *stop = &m->stops[m->n_stops++];
+    *stop = (Stop){text, 0, allocate(text.length + 1, sizeof(int))};
+    for (size_t n = 1; n < text.length; n++)
+        stop->fallback[n + 1] = advance(stop, stop->fallback[n], text.data[n]);
+}
+
+// The text has ended, so what was held was no stop after all.
+static Slice release_held(StopMatcher *m) {
+    for (int i = 0; i < m->n_stops; i++) m->stops[i].matched = 0;
+    Slice held = m->held;
+    m->held.length = 0;
+    return held;
+}
+
+static void free_stops(StopMatcher *m) {
+    for (int i = 0; i < m->n_stops; i++) free(m->stops[i].fallback);
+}
+
+// ---- 3. Events --------------------------------------------------------------
+
+Event *events_add(Events *events, EventKind kind, int choice, Slice text) {
+    if (text.length) text_add(&events->text, text.data, text.length);
+    PUSH(&events->list, (Event){.kind = kind, .choice = choice, .text.length = text.length, .token = -1});
+    return &events->list.items[events->list.count - 1];
+}
+
+void events_link(Events *events) {
+    const char *text = text_slice(&events->text).data;
+    for (int i = 0, top = 0; i < events->list.count; i++) {
+        Event *event = &events->list.items[i];
+        event->text.data = text;
+        if (event->score.n_top) event->score.top = events->top.items + top;
+        text += event->text.length, top += event->score.n_top;
+    }
+}
+
+void events_clear(Events *events) { events->list.count = events->top.count = 0, events->text.length = 0; }
+
+void events_free(Events *events) {
+    free(events->list.items);
+    free(events->top.items);
+    text_free(&events->text);
+}
+
+typedef enum { NO_CALL, BEFORE_CALL, IN_JSON, IN_XML, IN_XML_VALUE } CallState;
+
+typedef struct {  // the tool call being read
+    CallState state;
+    Text raw;        // all of it until it has a name: if it turns out to be no call, this is content
+    Text word, key;  // the key, value or XML tag being read; the key that the value belongs to
+    Text early;      // JSON arguments that came before the name
+    bool tagged, named, has_arguments, streaming;
+    int depth;  // JSON: of brackets
+    bool in_string, escaped;
+    const cJSON *parameters;  // XML: the tool's schema
+    int types;                // XML: those that it allows for this value, as cJSON's bits
+    bool at_value_start;
+    StopMatcher value_ends;
+} Call;
+
+struct Stream {
+    const Markers *markers;
+    Rules rules;
+    int choice;
+    Events *out;  // during a push
+
+    Counter counter;
+    int n_tokens, budget_left;
+    bool skip_newlines, strip_space;
+    Tokens enders;
+    StopMatcher matcher;
+    const Stop *stopped_by;
+    Decoder decoder;
+    EventKind decoding;  // the kind of text whose half character the decoder may hold
+    Call call;
+    int n_calls;
+    bool call_ended;
+};
+
+// Makes an event of the text added since `start`, or lengthens the last event if it is of the same kind.
+static void claim_text(Stream *s, size_t start) {
+    Events *out = s->out;
+    if (out->text.length == start) return;
+    Event *last = out->list.count ? &out->list.items[out->list.count - 1] : NULL;
+    if (!last || last->kind != s->decoding || last->choice != s->choice)
+        last = events_add(out, s->decoding, s->choice, (Slice){0});
+    last->text.length += out->text.length - start;
+}
+
+static void end_text(Stream *s) {
+    size_t start = s->out->text.length;
+    decoder_flush(&s->out->text, &s->decoder);
+    claim_text(s, start);
+}
+
+static void say(Stream *s, EventKind kind, Slice bytes) {
+    if (!bytes.length) return;
+    if (kind != s->decoding) end_text(s), s->decoding = kind;
+    size_t start = s->out->text.length;
+    decoder_push(&s->out->text, &s->decoder, bytes);
+    claim_text(s, start);
+}
+
+// Only content meets the stop strings (S4): a stop inside the thinking would leave no answer.
+static void say_content(Stream *s, Slice bytes) {
+    if (s->stopped_by) return;
+    Released r = match_stops(&s->matcher, bytes, s->n_tokens > s->rules.min_tokens, s->rules.include_stop);
+    say(s, EVENT_CONTENT, r.earlier);
+    say(s, EVENT_CONTENT, r.now);
+    s->stopped_by = r.stop;
+}
+
+static void end_content(Stream *s) {
+    say(s, EVENT_CONTENT, release_held(&s->matcher));
+    end_text(s);
+}
+
+// ---- 4. Tool calls ----------------------------------------------------------
+//   Qwen2.5, Qwen3   <tool_call> {"name": "f", "arguments": {"a": 1}} </tool_call>
+//   Qwen3.5 on       <tool_call> <function=f> <parameter=a> 1 </parameter> </function> </tool_call>
+//   Llama 3          {"name": "f", "parameters": {"a": 1}}   as the whole reply
+// Each is read a byte at a time. A call is announced once its name is known, and its arguments then go out
+// as they come.
+
+static const cJSON *find_function(const Stream *s, const char *name) {
+    for (const cJSON *tool = s->rules.tools->child; tool; tool = tool->next)
+        if (!strcmp(json_string(json_get(tool, "function"), "name", ""), name))
+            return json_get(tool, "function");
+    return NULL;
+}
+
+static void say_arguments(Stream *s, Slice bytes) {
+    s->call.has_arguments |= bytes.length > 0;
+    say(s, EVENT_ARGUMENTS, bytes);
+}
+
+// Escapes one byte at a time, since a token may end inside a character.
+static void say_escaped(Stream *s, Slice bytes) {
+    Text *escaped = &s->call.early;  // which XML has no other use for
+    text_truncate(escaped, 0);
+    for (size_t i = 0; i < bytes.length; i++)
+        bytes.data[i] & 0x80 ? text_put_char(escaped, bytes.data[i])
+                             : json_escape(escaped, (Slice){bytes.data + i, 1});
+    say_arguments(s, text_slice(escaped));
+}
+
+static void expect_call(Call *c, CallState state) {
+    c->state = state;
+    c->raw.length = c->word.length = c->key.length = c->early.length = 0;
+    c->named = c->has_arguments = c->streaming = c->in_string = c->escaped = false;
+}
+
+static void name_call(Stream *s, Slice name) {
+    end_content(s);
+    say(s, EVENT_CALL, name);
+    end_text(s);
+    s->call.named = true;
+    s->n_calls++;
+}
+
+// Ends what was being read. Without a name it was no call, and nothing of it is lost: it is content.
+static void end_call(Stream *s, CallState next) {
+    Call *c = &s->call;
+    if (!c->named) say_content(s, text_slice(&c->raw));
+    if (c->named && c->state != IN_JSON && c->has_arguments) say_arguments(s, slice_of("}"));
+    if (c->named && !c->has_arguments) say_arguments(s, slice_of("{}"));
+    s->call_ended |= c->named;
+    expect_call(c, c->named ? next : NO_CALL);
+}
+
+static cJSON *parse_word(const Call *c) {
+    return json_parse(text_slice(&c->word).data, c->word.length, &(Error){0});
+}
+
+static bool key_is(const Call *c, const char *quoted) { return slice_is(text_slice(&c->key), quoted); }
+
+static bool key_is_arguments(const Call *c) {
+    return key_is(c, "\"arguments\"") || key_is(c, "\"parameters\"");
+}
+
+static void end_json_member(Stream *s) {
+    Call *c = &s->call;
+    cJSON *value = c->word.length && c->word.data[0] != '{' ? parse_word(c) : NULL;
+    const char *string = cJSON_GetStringValue(value);
+    // Without tags, only the name of a tool tells a call from an answer in JSON.
+    if (key_is(c, "\"name\"") && !c->named && string && *string && (c->tagged || find_function(s, string)))
+        name_call(s, slice_of(string));
+    if (key_is_arguments(c) && !c->has_arguments && !c->early.length && !cJSON_IsNull(value))
+        string ? json_bytes(&c->early, string) : text_add(&c->early, c->word.data, c->word.length);
+    if (c->named) say_arguments(s, text_slice(&c->early)), c->early.length = 0;
+    cJSON_Delete(value);
+    bool hopeless = !c->tagged && !c->named && !key_is_arguments(c) && !key_is(c, "\"type\"");
+    c->word.length = c->key.length = 0;
+    c->streaming = false;
+    if (hopeless) end_call(s, NO_CALL);
+}
+
+static void read_json_call(Stream *s, char byte) {
+    Call *c = &s->call;
+    if (c->depth == 1 && !c->in_string) {  // between the call's own members
+        if (isspace((uint8_t)byte)) return;
+        if (byte == ':') {
+            text_add(&c->key, c->word.data, c->word.length);
+            c->word.length = 0;
+            if (!c->tagged && !c->named && !key_is_arguments(c) && !key_is(c, "\"name\"") &&
+                !key_is(c, "\"type\""))
+                end_call(s, NO_CALL);
+            return;
+        }
+        if (byte == ',' || byte == '}') {
+            end_json_member(s);
+            if (byte == '}' && c->state == IN_JSON) end_call(s, BEFORE_CALL);
+            return;
+        }
+        if (byte == '{' && c->named && !c->has_arguments && key_is_arguments(c)) c->streaming = true;
+    }
+    if (!c->in_string)
+        c->depth += (byte == '{' || byte == '[') - (c->depth > 1 && (byte == '}' || byte == ']'));
+    c->in_string ^= byte == '"' && !c->escaped;
+    c->escaped = c->in_string && byte == '\\' && !c->escaped;
+    c->streaming ? say_arguments(s, (Slice){&byte, 1}) : text_put_char(&c->word, byte);
+}
+
+// The JSON types that a schema allows. `visits` bounds the walk, since references may form a loop.
+static int types_of(const cJSON *schema, const cJSON *root, int *visits) {
+    static const struct {
+        const char *name;
+        int bits;
+    } types[] = {{"string", cJSON_String},
+                 {"integer", cJSON_Number},
+                 {"number", cJSON_Number},
+                 {"null", cJSON_NULL},
+                 {"array", cJSON_Array},
+                 {"object", cJSON_Object},
+                 {"boolean", cJSON_True | cJSON_False}};
+    if (!schema || --*visits < 0) return 0;
+    int bits = 0;
+    for (size_t i = 0; cJSON_IsString(schema) && i < COUNT(types); i++)
+        if (!strcmp(schema->valuestring, types[i].name)) bits |= types[i].bits;
+    for (const cJSON *item = cJSON_IsArray(schema) ? schema->child : NULL; item; item = item->next)
+        bits |= types_of(item, root, visits);
+    static const char *within[] = {"type", "anyOf", "oneOf", "allOf"};
+    for (size_t i = 0; i < COUNT(within); i++) bits |= types_of(json_get(schema, within[i]), root, visits);
+    const cJSON *value, *values = json_get(schema, "enum"), *constant = json_get(schema, "const");
+    cJSON_ArrayForEach (value, values) bits |= value->type;
+    const char *name = strrchr(json_string(schema, "$ref", ""), '/');
+    const cJSON *definitions = json_get(root, json_get(root, "$defs") ? "$defs" : "definitions");
+    return bits | (constant ? constant->type : 0) |
+           (name ? types_of(json_get(definitions, name + 1), root, visits) : 0);
+}
+
+static void begin_xml_value(Stream *s, const char *key) {
+    Call *c = &s->call;
+    c->types = types_of(json_get(json_get(c->parameters, "properties"), key), c->parameters, &(int){64});
+    c->streaming = c->types == cJSON_String;
+    say_arguments(s, slice_of(c->has_arguments ? ",\"" : "{\""));
+    say_escaped(s, slice_of(key));
+    say_arguments(s, slice_of(c->streaming ? "\":\"" : "\":"));
+    c->state = IN_XML_VALUE, c->at_value_start = true;
+}
+
+// XML does not quote strings, so the schema decides whether 0070 or null is one.
+static void end_xml_value(Stream *s) {
+    static const char *python[][2] = {{"True", "true"}, {"False", "false"}, {"None", "null"}};
+    Call *c = &s->call;
+    Slice json = text_slice(&c->word);
+    for (size_t i = 0; i < COUNT(python); i++)
+        if (slice_is(json, python[i][0])) json = slice_of(python[i][1]);
+    cJSON *value = c->streaming ? NULL : json_parse(json.data, json.length, &(Error){0});
+    if (value && (!(c->types & cJSON_String) || (value->type & c->types & ~cJSON_String))) {
+        say_arguments(s, json);
+    } else {
+        if (!c->streaming) say_arguments(s, slice_of("\""));
+        say_escaped(s, text_slice(&c->word));
+        say_arguments(s, slice_of("\""));
+    }
+    cJSON_Delete(value);
+    c->word.length = 0, c->state = IN_XML;
+}
+
+static void add_to_xml_value(Stream *s, Slice bytes) {
+    s->call.streaming ? say_escaped(s, bytes) : text_add(&s->call.word, bytes.data, bytes.length);
+}
+
+static void read_xml_value(Stream *s, char byte) {
+    Call *c = &s->call;
+    bool framing = c->at_value_start && byte == '\n';
+    c->at_value_start = false;
+    if (framing) return;
+    Released r = match_stops(&c->value_ends, (Slice){&byte, 1}, true, false);
+    add_to_xml_value(s, r.earlier);
+    add_to_xml_value(s, r.now);
+    if (r.stop) end_xml_value(s);
+    if (r.stop == &c->value_ends.stops[2]) end_call(s, NO_CALL), s->skip_newlines = true;
+}
+
+static void read_xml_tag(Stream *s, char byte) {
+    Call *c = &s->call;
+    if (!c->word.length && byte != '<') return;
+    if (byte != '>') {
+        text_put_char(&c->word, byte);
+        return;
+    }
+    const char *tag = c->word.data, *name = strchr(tag, '=');
+    if (!c->named && starts_with(tag, "<function=") && name[1]) {
+        name_call(s, slice_of(name + 1));
+        c->parameters = json_get(find_function(s, name + 1), "parameters");
+    } else if (c->named && starts_with(tag, "<parameter=")) {
+        begin_xml_value(s, name + 1);
+    } else if (!c->named || !strcmp(tag, "</function")) {
+        end_call(s, BEFORE_CALL);
+    }
+    c->word.length = 0;
+}
+
+static void read_call_byte(Stream *s, char byte) {
+    Call *c = &s->call;
+    bool between = isspace((uint8_t)byte) || (byte == ';' && s->n_calls);
+    if (c->state == BEFORE_CALL && between && s->n_calls && !c->raw.length) return;
+    if (!c->named) text_put_char(&c->raw, byte);
+    switch (c->state) {
+    case IN_JSON: read_json_call(s, byte); break;
+    case IN_XML: read_xml_tag(s, byte); break;
+    case IN_XML_VALUE: read_xml_value(s, byte); break;
+    default:
+        if (byte == '{') {
+            c->state = IN_JSON, c->depth = 1;
+        } else if (byte == '<' && c->tagged) {
+            c->state = IN_XML;
+            read_xml_tag(s, byte);
+        } else if (!between) {
+            end_call(s, NO_CALL);
+        }
+    }
+}
+
+static bool has_its_call(const Stream *s) { return s->rules.single_call && s->call_ended; }
+
+// Takes a token of the answer while tools are on offer, and returns the bytes that belong to no call.
+static Slice read_calls(Stream *s, int id, Slice bytes) {
+    Call *c = &s->call;
+    bool quoted = c->state == IN_XML_VALUE || (c->state == IN_JSON && c->in_string);
+    if (id == s->markers->call_open && !quoted) {
+        end_call(s, NO_CALL);
+        end_content(s);  // S3
+        c->state = BEFORE_CALL, c->tagged = true;
+        text_add(&c->raw, bytes.data, bytes.length);
+        return (Slice){0};
+    }
+    if (id == s->markers->call_close && !quoted && c->state != NO_CALL) {
+        if (c->state == IN_JSON) end_json_member(s);
+        s->skip_newlines = c->named || !c->raw.length;
+        end_call(s, NO_CALL);
+        return s->skip_newlines ? (Slice){0} : bytes;
+    }
+    for (; bytes.length && c->state != NO_CALL && !has_its_call(s); bytes.data++, bytes.length--)
+        read_call_byte(s, *bytes.data);
+    return has_its_call(s) ? (Slice){0} : bytes;
+}
+
+// The reply ended inside a call. One that was cut off stays cut; one that the model left open is closed.
+static void finish_calls(Stream *s, bool cut) {
+    Call *c = &s->call;
+    if (c->state == IN_XML_VALUE) add_to_xml_value(s, release_held(&c->value_ends));
+    if (c->state == IN_XML_VALUE && !cut) end_xml_value(s);
+    if (c->state == IN_JSON && !cut) end_json_member(s);
+    if (!cut || !c->named) end_call(s, NO_CALL);
+}
+
+// ---- 5. The stream ----------------------------------------------------------
+
+Markers markers_find(const Tokenizer *t) {
+    Markers m = {.tokenizer = t,
+                 .think_open = tokenizer_find(t, slice_of("<think>")),
+                 .think_close = tokenizer_find(t, slice_of("</think>")),
+                 .call_open = tokenizer_find(t, slice_of("<tool_call>")),
+                 .call_close = tokenizer_find(t, slice_of("</tool_call>"))};
+    if (m.think_open < 0 || m.think_close < 0) m.think_open = m.think_close = -1;
+    return m;
+}
+
+static size_t leading_newlines(Slice bytes) {
+    size_t n = 0;
+    while (n < bytes.length && bytes.data[n] == '\n') n++;
+    return n;
+}
+
+// R1: the last tag in the prompt's last turn says where the reply begins.
+static void read_prompt(Stream *s, const Tokens *prompt) {
+    const Markers *m = s->markers;
+    bool only_newlines = true;
+    for (int i = prompt->count - 1; i >= 0 && m->think_open >= 0; i--) {
+        int id = prompt->items[i];
+        if (id == m->think_open || id == m->think_close) {
+            s->counter.phase = id == m->think_open ? THINKING : ANSWERING;
+            s->skip_newlines = only_newlines && s->rules.separate_reasoning;
+            s->budget_left -= prompt->count - 1 - i;
+            return;
+        }
+        if (tokenizer_is_control(m->tokenizer, id)) return;
+        Slice bytes = tokenizer_bytes(m->tokenizer, id);
+        only_newlines &= leading_newlines(bytes) == bytes.length;
+    }
+}
+
+static int special_token_spelt(const Stream *s, Slice text) {
+    int id = tokenizer_find(s->markers->tokenizer, text);
+    return id >= 0 && tokenizer_is_special(s->markers->tokenizer, id) ? id : -1;
+}
+
+Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *prompt, int choice) {
+    Stream *s = allocate(1, sizeof *s);
+    *s = (Stream){
+        .markers = markers, .rules = *rules, .choice = choice, .budget_left = rules->thinking_budget};
+    s->strip_space = decoder_start(markers->tokenizer, rules->fresh_text).strip_space;
+    read_prompt(s, prompt);
+    for (int i = 0; i < markers->n_eos && !rules->ignore_eos; i++) PUSH(&s->enders, markers->eos[i]);
+    for (int i = 0; i < rules->n_stop_ids; i++) PUSH(&s->enders, rules->stop_ids[i]);
+    for (int i = 0; i < rules->n_stops; i++) {
+        add_stop(&s->matcher, rules->stops[i]);
+        int id = special_token_spelt(s, rules->stops[i]);
+        if (id >= 0) PUSH(&s->enders, id);  // S8
+    }
+    if (!rules->tools) return s;
+    add_stop(&s->call.value_ends, slice_of("\n</parameter>"));
+    add_stop(&s->call.value_ends, slice_of("</parameter>"));
+    add_stop(&s->call.value_ends, slice_of("\n</function>\n</tool_call>"));  // the model forgot the above
+    if (rules->bare_calls) s->call.state = BEFORE_CALL;
+    return s;
+}
+
+static void route_text(Stream *s, int id, Part part) {
+    const Tokenizer *t = s->markers->tokenizer;
+    bool separate = s->rules.separate_reasoning;
+    if (part == PART_FRAME && separate) {
+        end_text(s);
+        s->skip_newlines = true;
+        return;
+    }
+    bool hidden = !s->rules.keep_special && tokenizer_is_special(t, id);
+    Slice bytes = hidden ? slice_of("") : tokenizer_bytes(t, id);
+    if (bytes.length && (s->strip_space || s->skip_newlines)) {  // R7
+        size_t skip = s->strip_space && bytes.data[0] == ' ' ? 1
+                      : s->skip_newlines                     ? leading_newlines(bytes)
+                                                             : 0;
+        bytes.data += skip, bytes.length -= skip;
+        s->strip_space = false, s->skip_newlines &= !bytes.length;
+    }
+    if (part == PART_ANSWER && s->rules.tools) bytes = read_calls(s, id, bytes);
+    part == PART_THOUGHT &&separate ? say(s, EVENT_REASONING, bytes) : say_content(s, bytes);
+}
+
+static Event *add_counted(Stream *s, EventKind kind, Slice text, int id) {
+    Event *event = events_add(s->out, kind, s->choice, text);
+    event->token = id;
+    event->usage = (Usage){.completion = s->n_tokens, .reasoning = s->counter.count};
+    return event;
+}
+
+// S7: on one token a stop id comes first, then a stop string, then the length.
+static void add_finish(Stream *s, int ender) {
+    const Markers *m = s->markers;
+    bool natural = has_its_call(s) && ender < 0;
+    for (int i = 0; i < m->n_eos && !s->rules.ignore_eos; i++) natural |= ender == m->eos[i];
+    Slice stop = s->stopped_by && ender < 0 ? s->stopped_by->text : (Slice){0};
+    for (int i = 0; i < s->rules.n_stops && ender >= 0 && !natural; i++)
+        if (special_token_spelt(s, s->rules.stops[i]) == ender) stop = s->rules.stops[i];
+    add_counted(s, EVENT_FINISH, stop, ender)->finish = natural && s->n_calls         ? FINISH_TOOL_CALLS
+                                                        : ender >= 0 || s->stopped_by ? FINISH_STOP
+                                                                                      : FINISH_LENGTH;
+}
+
+Event *stream_push(Events *out, Stream *s, int id) {
+    const Markers *m = s->markers;
+    s->out = out;
+    s->n_tokens++;
+    s->budget_left -= s->counter.phase == THINKING;
+    Tag tag = id == m->think_open                    ? TAG_OPEN
+              : id == m->think_close                 ? TAG_CLOSE
+              : id == m->call_open && s->rules.tools ? TAG_CALL
+                                                     : TAG_NONE;
+    Part part = count_token(&s->counter, tag);
+    bool ender = false;
+    for (int i = 0; i < s->enders.count; i++) ender |= id == s->enders.items[i];
+    if (ender) s->rules.min_tokens = s->n_tokens;  // so that no stop string cuts an included stop token
+    if (!ender || s->rules.include_stop) route_text(s, id, part);
+
+    bool finished = ender || s->stopped_by || has_its_call(s) || s->n_tokens >= s->rules.max_tokens;
+    if (finished && s->rules.tools) finish_calls(s, !ender);
+    if (finished) end_content(s);
+    add_counted(s, EVENT_TOKEN, (Slice){0}, id)->is_reasoning = part != PART_ANSWER;
+    if (finished) add_finish(s, ender ? id : -1);
+    return &out->list.items[out->list.count - 1 - finished];
+}
+
+Phase stream_phase(const Stream *s) { return s->counter.phase; }
+
+int stream_forced_token(const Stream *s) {
+    bool spent = s->counter.phase == THINKING && s->rules.thinking_budget >= 0 && s->budget_left <= 0;
+    return spent ? s->markers->think_close : -1;
+}
+
+const Tokens *stream_enders(const Stream *s) { return &s->enders; }
+
+void stream_close(Stream *s) {
+    if (!s) return;
+    Text *texts[] = {&s->call.raw, &s->call.word, &s->call.key, &s->call.early};
+    for (size_t i = 0; i < COUNT(texts); i++) text_free(texts[i]);
+    free_stops(&s->matcher);
+    free_stops(&s->call.value_ends);
+    free(s->enders.items);
+    free(s);
+}
