@@ -16,6 +16,7 @@
  *
  * A Tokenizer is read-only once open. Each call to encode owns an Encoder, and each stream a Decoder. */
 #define PCRE2_CODE_UNIT_WIDTH 8
+#include <ctype.h>
 #include <pcre2.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -65,7 +66,7 @@ typedef struct {  // one step of the normalizer
     char from[5], to[5];  // one character each
 } Rewrite;
 
-// A pattern written out in C. It returns the end of the match that starts at `at`, or `at` for none.
+// A pattern written out in C. It returns the end of the match that starts at `at`.
 typedef struct Step Step;
 typedef const char *Matcher(const Step *step, const char *at, const char *end);
 
@@ -77,19 +78,22 @@ struct Step {  // one step of the pre-tokenizer: it cuts the pieces of the step 
     pcre2_code *regex;    // the pattern,
     Matcher *matcher;     // or its twin in C,
     int letters, digits;  // with the classes that make a word and the most digits in a piece
+    const bool *joins;    // for match_joined
 };
 
 struct Tokenizer {
     Text pool;
-    ARRAY(Entry) entries;  // by id
-    int *by_spelling;      // a hash table of id + 1
+    ARRAY(Entry) entries;   // by id
+    uint32_t *by_spelling;  // a hash table of ids
     size_t mask;
     uint64_t seed;  // of every hash, so that no file or text can be made to collide
 
     Pairs ranks;                 // (left id, right id) -> the merge's place in the list
     Tokens joined;               // by rank, the id that the merge makes
+    bool joins[256 * 256];       // [256 a + b]: some merge puts byte b of a spelling right after byte a
     int alphabet[256];           // byte-level: each byte's id, or -1
     int fallback[256], unknown;  // the ids of <0xNN> and of <unk>, or -1
+    bool merges_bytes;           // some merge takes an <0xNN>
     bool byte_level, fuse_unknown, ignore_merges, strip_space;
 
     Trie raw, normalized;  // added tokens, by when they are looked for
@@ -142,19 +146,32 @@ static bool has_suffix(Slice text, const char *suffix) {
     return text.length >= n && !memcmp(text.data + text.length - n, suffix, n);
 }
 
-static int *spelling_slot(const Tokenizer *t, Slice text) {
-    uint64_t hash = t->seed;
+static inline uint64_t hash_bytes(uint64_t hash, Slice text) {
     for (size_t i = 0; i < text.length; i++) hash = (hash ^ hash >> 32 ^ (uint8_t)text.data[i]) * 0x9e3779b1u;
-    for (size_t i = scramble(hash) & t->mask;; i = (i + 1) & t->mask) {
-        if (!t->by_spelling[i]) return &t->by_spelling[i];
-        Slice other = spelling_of(t, t->by_spelling[i] - 1);
-        if (other.length == text.length && !memcmp(other.data, text.data, text.length))
-            return &t->by_spelling[i];
+    return scramble(hash);
+}
+
+static bool is_spelt(const Tokenizer *t, int id, Slice text) {
+    Slice spelling = spelling_of(t, id);
+    return spelling.length == text.length && !memcmp(spelling.data, text.data, text.length);
+}
+
+// Returns the id with this spelling, or -1. In that case a `new_id` other than -1 takes the empty slot. Above
+// its id + 1 a slot keeps ten bits of the hash, so that a look-up seldom reads a spelling in vain.
+static int look_up(const Tokenizer *t, Slice text, int new_id) {
+    uint64_t hash = hash_bytes(t->seed, text);
+    uint32_t tag = (uint32_t)(hash >> 54) << 22;
+    size_t i = hash & t->mask;
+    for (; t->by_spelling[i]; i = (i + 1) & t->mask) {
+        uint32_t id = (t->by_spelling[i] ^ tag) - 1;
+        if (id < MAX_IDS && is_spelt(t, (int)id, text)) return (int)id;
     }
+    if (new_id >= 0) t->by_spelling[i] = tag | (uint32_t)(new_id + 1);
+    return -1;
 }
 
 static int vocab_id(const Tokenizer *t, Slice spelling) {  // or -1
-    int id = *spelling_slot(t, spelling) - 1;
+    int id = look_up(t, spelling, -1);
     return id >= 0 && t->entries.items[id].in_vocab ? id : -1;
 }
 
@@ -186,7 +203,7 @@ bool tokenizer_is_special(const Tokenizer *t, int id) { return entry_of(t, id).s
 bool tokenizer_is_control(const Tokenizer *t, int id) { return entry_of(t, id).control; }
 
 int tokenizer_find(const Tokenizer *t, Slice text) {
-    int id = *spelling_slot(t, text) - 1;
+    int id = look_up(t, text, -1);
     return entry_of(t, id).added ? id : -1;
 }
 
@@ -207,6 +224,12 @@ static const char *last_character(const char *start, const char *end) {
     do end--;
     while (end > start && (*end & 0xc0) == 0x80);
     return end;
+}
+
+static const char *skip_ascii(const char *at, const char *end) {
+    for (uint64_t word; end - at >= 8 && (memcpy(&word, at, 8), !(word & 0x8080808080808080u));) at += 8;
+    while (at < end && (uint8_t)*at < 0x80) at++;
+    return at;
 }
 
 // The classes that the patterns tell apart: \p{L}, \p{M}, \p{N}, \p{P} or \p{S}, \r or \n, the rest of \s.
@@ -288,7 +311,11 @@ static const char *skip_normal(const char *at, const char *end, utf8proc_option_
     const char *last = at;
     for (const char *next = at; at < end && *at != TOKEN_BREAK; last = at, at = next) {
         int code = next_code(&next, end);
-        if (code < 0x80) continue;
+        if (code < 0x80) {
+            next = skip_ascii(next, end);
+            at = next - 1;
+            continue;
+        }
         if (!(form & UTF8PROC_COMPOSE) || attaches(code)) break;
         if (utf8proc_get_property(code)->decomp_seqindex != UINT16_MAX) break;
     }
@@ -317,12 +344,15 @@ static void to_unicode_form(Text *out, Slice text, utf8proc_option_t form) {
 }
 
 static void replace_all(Text *out, Slice text, const char *from, const char *to) {
-    const char *at = text.data, *end = at + text.length;
-    for (const char *found; (found = memmem(at, end - at, from, strlen(from))); at = found + strlen(from)) {
-        text_add(out, at, found - at);
-        text_put(out, to);
+    const char *done = text.data, *end = done + text.length;
+    size_t from_length = strlen(from), to_length = strlen(to);
+    for (const char *at = done; (at = memchr(at, *from, end - at)); at++) {
+        if (from_length > 1 && !has_prefix(between(at, end), from)) continue;
+        text_add(out, done, at - done);
+        text_add(out, to, to_length);
+        done = at + from_length;
     }
-    text_add(out, at, end - at);
+    text_add(out, done, end - done);
 }
 
 // The result is `text` itself or lies in `store`. One that outgrows MAX_TEXT is left unfinished.
@@ -349,11 +379,11 @@ typedef struct {
     int id, previous, next;  // a linked list: a merge keeps the left symbol and unlinks the right
 } Symbol;
 
-enum { KEY_BYTES = 24 };
-
-typedef struct {                  // a piece that this call has met before
-    uint64_t key[KEY_BYTES / 8];  // its bytes, then zeros, and its length in the last
-    int first, count;             // where its ids are in the output; if there is only one, `first` is the id
+typedef struct {       // a piece that this call has met before
+    uint64_t head;     // its first eight bytes
+    int length, tail;  // where the others are in `tails`
+    int first, count;  // where its ids are in the output
+    int id;            // the first of them, which is most often the only one
 } Memo;
 
 typedef struct {
@@ -363,9 +393,10 @@ typedef struct {
     ARRAY(Symbol) symbols;
     uint64_t *tree;
     int tree_room;
-    Memo *memos;
-    size_t memo_mask;
-    Text spelling, normalized, plain, changed[2 * MAX_STEPS];
+    ARRAY(Memo) memos;
+    int *by_piece;  // a hash table of a memo's index + 1
+    size_t mask;
+    Text tails, spelling, normalized, plain, changed[MAX_STEPS];  // `changed` by step
     pcre2_match_data *match;
     pcre2_match_context *context;
     int64_t effort_left;
@@ -407,7 +438,9 @@ static void start_symbols(Encoder *e, Slice piece) {
 static inline uint64_t bid(const Encoder *e, int i) {
     const Symbol *s = e->symbols.items;
     int rank = s[i].next < e->symbols.count ? pairs_get(&e->t->ranks, s[i].id, s[s[i].next].id) : -1;
-    return rank < 0 ? NO_BID : (uint64_t)rank << 32 | (uint64_t)i;
+    if (rank < 0) return NO_BID;
+    __builtin_prefetch(&e->t->joined.items[rank]);
+    return (uint64_t)rank << 32 | (uint64_t)i;
 }
 
 static inline void set_bid(uint64_t *tree, size_t leaf, uint64_t value) {
@@ -447,34 +480,33 @@ static void merge_piece(Encoder *e, Slice piece) {
     for (int i = 0; i < e->symbols.count; i = e->symbols.items[i].next) PUSH(e->out, e->symbols.items[i].id);
 }
 
-// Pieces lie in buffers that have KEY_BYTES to spare, so that a key is read in whole words.
+// Pieces lie in buffers with eight bytes to spare, so that the first eight of any can be read as one number.
 static Slice padded(Text *text) {
-    text_add(text, (char[KEY_BYTES]){0}, KEY_BYTES);
-    return (Slice){text->data, text->length - KEY_BYTES};
+    text_add(text, (char[8]){0}, 8);
+    return (Slice){text->data, text->length - 8};
 }
 
-// Most pieces of a text are repeats. Each has one place in a cache, and takes it from whoever was there.
+// Most pieces of a text are repeats, and those are merged only once.
 static inline void encode_piece(Encoder *e, Slice piece) {
-    if (piece.length >= KEY_BYTES) {
-        merge_piece(e, piece);
+    Slice tail = {piece.data + 8, MAX(piece.length, 8) - 8};
+    uint64_t head;
+    memcpy(&head, piece.data, 8);
+    head <<= 64 - 8 * (piece.length - tail.length);  // little-endian: this drops what follows a short piece
+    size_t i = hash_bytes(head ^ e->t->seed, tail) & e->mask;
+    for (; e->by_piece[i]; i = (i + 1) & e->mask) {
+        const Memo *memo = &e->memos.items[e->by_piece[i] - 1];
+        if (memo->head != head || memo->length != (int)piece.length) continue;
+        if (tail.length && memcmp(e->tails.data + memo->tail, tail.data, tail.length)) continue;
+        for (int k = 0; k < memo->count; k++) PUSH(e->out, k ? e->out->items[memo->first + k] : memo->id);
         return;
     }
-    static const uint64_t ones_then_zeros[2 * KEY_BYTES / 8] = {UINT64_MAX, UINT64_MAX, UINT64_MAX};
-    uint64_t bytes[3], keep[3];
-    memcpy(bytes, piece.data, KEY_BYTES);
-    memcpy(keep, (const char *)ones_then_zeros + KEY_BYTES - piece.length, KEY_BYTES);
-    uint64_t a = bytes[0] & keep[0], b = bytes[1] & keep[1], c = (bytes[2] & keep[2]) | piece.length << 56;
-    Memo *memo = &e->memos[scramble(a + 31 * b + 961 * c) & e->memo_mask];
-    if (memo->key[0] != a || memo->key[1] != b || memo->key[2] != c) {
-        int first = e->out->count;
-        merge_piece(e, piece);
-        int count = e->out->count - first;
-        *memo = (Memo){{a, b, c}, count == 1 ? e->out->items[first] : first, count};
-    } else if (memo->count == 1) {
-        PUSH(e->out, memo->first);
-    } else {
-        for (int i = 0; i < memo->count; i++) PUSH(e->out, e->out->items[memo->first + i]);
-    }
+    int first = e->out->count;
+    merge_piece(e, piece);
+    int count = e->out->count - first;
+    if (!count || (size_t)e->memos.count > e->mask / 2) return;  // the table stays half empty
+    PUSH(&e->memos, (Memo){head, piece.length, e->tails.length, first, count, e->out->items[first]});
+    e->by_piece[i] = e->memos.count;
+    text_add(&e->tails, tail.data, tail.length);
 }
 
 // ---- 4. Splitting -----------------------------------------------------------
@@ -534,11 +566,11 @@ static const char *match_gpt4(const Step *step, const char *at, const char *end)
     return stop > first ? skip_class(stop, end, NEWLINE) : match_white(at, end, true);
 }
 
-// Each word with the spaces before it.
-static const char *match_marked_word(const Step *step, const char *at, const char *end) {
-    (void)step;
-    while (has_prefix(between(at, end), METASPACE)) at += 3;
-    while (at < end && !has_prefix(between(at, end), METASPACE)) at++;
+// SentencePiece makes one piece of a whole text. Cutting it between characters that no merge joins changes no
+// id, and gives pieces short enough to repeat.
+static const char *match_joined(const Step *step, const char *at, const char *end) {
+    do at++;
+    while (at < end && ((*at & 0xc0) == 0x80 || step->joins[256 * (uint8_t)at[-1] + (uint8_t)*at]));
     return at;
 }
 
@@ -591,16 +623,19 @@ static inline bool find_match(Slice *match, Encoder *e, const Step *step, Slice 
     const char *end = text.data + text.length;
     *match = between(end, end);
     if (!step->matcher) return find_by_regex(match, e, step, text, at);
-    for (; at < end; next_code(&at, end)) {
-        const char *stop = step->matcher(step, at, end);
-        if (stop == at) continue;
-        *match = between(at, stop);
-        break;
-    }
+    if (step->matcher == match_number) at = skip_class(at, end, ~NUMBER);  // the others match anywhere
+    if (at < end) *match = between(at, step->matcher(step, at, end));
     return true;
 }
 
-static bool run_steps(Encoder *e, int index, Slice text, bool first);
+static bool run_step(Encoder *e, int index, Slice text, bool first);
+
+// Passes text through the pre-tokenizer from one step on. `first`: it opens the whole text.
+static inline bool run_steps(Encoder *e, int index, Slice text, bool first) {
+    if (text.length && index < e->t->steps.count) return run_step(e, index, text, first);
+    if (text.length) encode_piece(e, text);
+    return true;
+}
 
 // The text is a row of spans: matches, and the gaps between them. The behavior says which neighbours stay
 // together as one piece.
@@ -625,13 +660,7 @@ static bool split(Encoder *e, int index, Slice text, bool first) {
     return run_steps(e, index + 1, between(piece, end), first && piece == text.data);
 }
 
-// Passes text through the pre-tokenizer from one step on. `first`: it opens the whole text.
-static bool run_steps(Encoder *e, int index, Slice text, bool first) {
-    if (!text.length) return true;
-    if (index == e->t->steps.count) {
-        encode_piece(e, text);
-        return true;
-    }
+static bool run_step(Encoder *e, int index, Slice text, bool first) {
     const Step *step = &e->t->steps.items[index];
     if (step->kind == SPLIT) return split(e, index, text, first);
     Text *changed = &e->changed[index];
@@ -678,11 +707,15 @@ static inline Added match_added(const Tokenizer *t, const Trie *trie, const char
 }
 
 static bool is_word_character(const char *at, const char *end) {  // \w
+    static const int others[][2] = {{0x200c, 0x200d},
+                                    {0x24b6, 0x24e9},
+                                    {0x1f130, 0x1f149},
+                                    {0x1f150, 0x1f169},
+                                    {0x1f170, 0x1f189}};  // joiners, boxed letters
     int code = next_code(&at, end);
-    utf8proc_category_t category = utf8proc_category(code);
-    return class_of(code) & (LETTER | MARK) || category == UTF8PROC_CATEGORY_ND ||
-           category == UTF8PROC_CATEGORY_NL || category == UTF8PROC_CATEGORY_PC || code == 0x200c ||
-           code == 0x200d;
+    for (size_t i = 0; i < COUNT(others); i++)
+        if (code >= others[i][0] && code <= others[i][1]) return true;
+    return class_of(code) & (LETTER | MARK) || strstr("Nd Nl Pc", utf8proc_category_string(code));
 }
 
 static const char *character_before(const char *start, const char *at) {  // breaks aside
@@ -710,6 +743,7 @@ typedef bool Stage(Encoder *e, Slice text, bool first);
 static bool cut_added(Encoder *e, const Trie *trie, Slice text, bool first, Stage *next_stage) {
     const char *start = text.data, *end = start + text.length, *done = start, *white_end = start;
     for (const char *at = trie->ids.count > 1 ? start : end; at < end;) {
+        while (at + 1 < end && !trie->starts[(uint8_t)*at]) at++;
         Added found = match_added(e->t, trie, at, end);
         if (found.id < 0) {
             at++;
@@ -745,10 +779,9 @@ static bool encode_stretch(Encoder *e, Slice text, bool first) {
 static bool check_text(Slice text, Error *error) {
     if (text.length > MAX_TEXT)
         return fail(error, "the text has %zu bytes; the tokenizer's limit is %d", text.length, MAX_TEXT);
-    for (size_t at = 0; at < text.length;) {
-        bool single = (uint8_t)text.data[at] < 0x80 || text.data[at] == TOKEN_BREAK;
-        int length = single ? 1 : utf8_length(text.data + at, text.length - at);
-        if (!length) return fail(error, "the text is not valid UTF-8 at byte %zu", at);
+    for (const char *at = text.data, *end = at + text.length; (at = skip_ascii(at, end)) < end;) {
+        int length = *at == TOKEN_BREAK ? 1 : utf8_length(at, end - at);
+        if (!length) return fail(error, "the text is not valid UTF-8 at byte %td", at - text.data);
         at += length;
     }
     return true;
@@ -757,21 +790,24 @@ static bool check_text(Slice text, Error *error) {
 static void encoder_free(Encoder *e) {
     free(e->symbols.items);
     free(e->tree);
-    free(e->memos);
+    free(e->memos.items);
+    free(e->by_piece);
+    text_free(&e->tails);
     text_free(&e->spelling);
     text_free(&e->normalized);
     text_free(&e->plain);
-    for (int i = 0; i < e->t->steps.count; i++) text_free(&e->changed[i]);
+    for (int i = 0; i < MAX_STEPS; i++) text_free(&e->changed[i]);
     pcre2_match_data_free(e->match);
     pcre2_match_context_free(e->context);
 }
 
 bool tokenizer_encode(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error) {
+    if (!text.length) text = slice_of("");
     if (!check_text(text, error)) return false;
-    const char *start = text.length ? text.data : "", *end = start + text.length;
+    const char *start = text.data, *end = start + text.length;
     Encoder e = {.t = t, .out = out, .error = error, .effort_left = 100 * MAX_EFFORT};
-    e.memo_mask = table_mask(MIN(text.length / 32, 40000));  // a short text pays for a small cache
-    e.memos = allocate(e.memo_mask + 1, sizeof(Memo));
+    e.mask = table_mask(MIN(text.length / 24 + 64, 1 << 19));  // a short text pays for a small table
+    e.by_piece = allocate(e.mask + 1, sizeof(int));
     int old_count = out->count;
     for (int i = 0; add_special && i < t->before.count; i++) PUSH(out, t->before.items[i]);
     bool ok = cut_added(&e, &t->raw, between(skip_breaks(start, end), end), true, encode_stretch);
@@ -917,34 +953,56 @@ static bool read_normalizer(Tokenizer *t, const cJSON *part, Error *error) {
     return true;
 }
 
-// The file's patterns are Oniguruma's. This respells what PCRE2 reads otherwise, and returns the first
-// thing that it has no spelling for, or NULL.
-static const char *translate_pattern(Text *out, const char *at) {
-    // PCRE2's own \s also takes U+180E.
-    static const char white[] = "\\t-\\r\\x{85}\\p{Z}", not_white[] = "[^\\t-\\r\\x{85}\\p{Z}]";
-    for (bool in_class = false; *at; at++) {
-        if (*at == '\\' && at[1] == 's') {
-            text_printf(out, in_class ? "%s" : "[%s]", white);
-            at++;
-        } else if (*at == '\\' && at[1] == 'S' && !in_class) {
-            text_put(out, not_white);
-            at++;
-        } else if (*at == '\\' && at[1] == 'u' && strspn(at + 2, "0123456789abcdefABCDEF") >= 4) {
-            text_printf(out, "\\x{%.4s}", at + 2);
-            at += 5;
-        } else if (*at == '\\') {
-            bool word_like = (uint8_t)at[1] < 0x80 && ascii_classes[(uint8_t)at[1]] & (LETTER | NUMBER);
-            if (!at[1] || (word_like && !strchr("pPdDrntfxAzZ", at[1]))) return at;
-            text_add(out, at++, 2);
-        } else if (in_class ? *at == '[' || starts_with(at, "&&")
-                            : starts_with(at, "(*") || starts_with(at, "(?m") || starts_with(at, "{,")) {
-            return at;
-        } else {
-            in_class = *at == '[' || (in_class && *at != ']');
-            text_put_char(out, *at);
-        }
+// The file's patterns are Oniguruma's. These respell what PCRE2 would read otherwise. Each translates one
+// item and returns its length, or 0 if the two differ in a way that it cannot mend.
+static size_t translate_escape(Text *out, const char *at, bool in_class) {
+    static const char white[] = "\\t-\\r\\x{85}\\p{Z}";  // PCRE2's own \s also takes U+180E
+    int braces = at[1] && at[2] == '{' && strchr(at, '}') ? (int)(strchr(at, '}') - at) + 1 : 0;
+    if (at[1] == 's' || (at[1] == 'S' && !in_class)) {
+        text_printf(out, at[1] == 'S' ? "[^%s]" : in_class ? "%s" : "[%s]", white);
+        return 2;
     }
-    return NULL;
+    if (at[1] == 'u' && strspn(at + 2, "0123456789abcdefABCDEF") >= 4) {
+        text_printf(out, "\\x{%.4s}", at + 2);
+        return 6;
+    }
+    if (braces && strchr("pPx", at[1])) {  // without sc:, PCRE2's \p{Han} takes what Han text merely uses
+        text_printf(out, "%.3s%s%.*s", at, at[1] != 'x' && braces > 6 ? "sc:" : "", braces - 3, at + 3);
+        return braces;
+    }
+    if (!at[1] || (isalnum((uint8_t)at[1]) && !strchr("dDrntfAz", at[1]))) return 0;
+    text_add(out, at, 2);
+    return 2;
+}
+
+static size_t translate_item(Text *out, const char *at, bool *in_class) {
+    static const char *const groups[] = {"(?:", "(?i:", "(?=", "(?!", "(?<=", "(?<!", "(?>"};
+    if (*at == '\\') return translate_escape(out, at, *in_class);
+    bool same = true;
+    if (*in_class) {
+        same = *at != '[' && !starts_with(at, "&&");
+        *in_class = *at != ']';
+    } else if (*at == '[') {
+        same = *in_class = !starts_with(at, "[]") && !starts_with(at, "[^]");
+    } else if (*at == '(') {
+        same = at[1] != '?' && at[1] != '*';
+        for (size_t i = 0; i < COUNT(groups); i++) same |= starts_with(at, groups[i]);
+    } else if (*at == '{') {  // {,3} and {1,3}+ mean other things; a long count would escape count_effort
+        size_t digits = strspn(at + 1, "0123456789");
+        const char *close = at + strspn(at, "{0123456789,");
+        same = digits >= 1 && digits <= 3 && *close == '}' && close[1] != '+' && close[1] != '?';
+    }
+    text_put_char(out, *at);
+    return same;
+}
+
+static bool translate_pattern(Text *out, const char *at, Error *error) {
+    for (bool in_class = false; *at;) {
+        size_t length = translate_item(out, at, &in_class);
+        if (!length) return fail(error, "unsupported syntax in a split pattern, at %s", at);
+        at += length;
+    }
+    return true;
 }
 
 static bool compile_pattern(Step *step, const char *pattern, bool literal, Error *error) {
@@ -958,15 +1016,15 @@ static bool compile_pattern(Step *step, const char *pattern, bool literal, Error
     if (strlen(pattern) > MAX_PATTERN) return fail(error, "a split pattern has over %d bytes", MAX_PATTERN);
     Text source = {0};
     text_put(&source, literal ? pattern : "");
-    const char *stuck = literal ? NULL : translate_pattern(&source, pattern);
+    bool translated = literal || translate_pattern(&source, pattern, error);
     uint32_t options =
         PCRE2_UTF | PCRE2_AUTO_CALLOUT | (literal ? PCRE2_LITERAL : PCRE2_UCP | PCRE2_MULTILINE);
     int code = 0;
     PCRE2_SIZE offset;
-    if (!stuck)
+    if (translated)
         step->regex = pcre2_compile((PCRE2_SPTR)source.data, source.length, options, &code, &offset, NULL);
     text_free(&source);
-    if (stuck) return fail(error, "unsupported syntax in a split pattern, at %.40s", stuck);
+    if (!translated) return false;
     if (!step->regex) {
         PCRE2_UCHAR reason[256];
         pcre2_get_error_message(code, reason, sizeof reason);
@@ -1014,7 +1072,8 @@ static bool read_metaspace(Tokenizer *t, const cJSON *part, Error *error) {
 
 static bool read_pre_tokenizer(Tokenizer *t, const cJSON *part, Error *error) {
     if (t->byte_level) return refuse(error, "pre-tokenizer after ByteLevel:", part);
-    if (t->steps.count >= MAX_STEPS) return fail(error, "the pre-tokenizer has over %d steps", MAX_STEPS);
+    if (t->steps.count + 2 > MAX_STEPS)
+        return fail(error, "the pre-tokenizer has over %d steps", MAX_STEPS - 1);
     if (is_type(part, "Split")) return read_split(t, part, error);
     if (is_type(part, "Metaspace")) return read_metaspace(t, part, error);
     if (is_type(part, "Digits")) {
@@ -1091,10 +1150,8 @@ static bool add_entry(Tokenizer *t, int id, Slice spelling, bool in_vocab, Error
         return fail(error, "token %d has %d bytes or more", id, MAX_SPELLING);
     while (t->entries.count <= id) PUSH(&t->entries, (Entry){0});
     Entry *entry = &t->entries.items[id];
-    int *slot = spelling_slot(t, spelling);
-    if (*slot) return fail(error, "the vocabulary has \"%s\" twice", spelling.data);
+    if (look_up(t, spelling, id) >= 0) return fail(error, "the vocabulary has \"%s\" twice", spelling.data);
     if (entry->in_vocab || entry->added) return fail(error, "two tokens have the id %d", id);
-    *slot = id + 1;
     *entry = (Entry){.spelling = t->pool.length, .spelling_length = spelling.length, .in_vocab = in_vocab};
     text_add(&t->pool, spelling.data, spelling.length);
     entry->bytes = t->pool.length;
@@ -1105,11 +1162,76 @@ static bool add_entry(Tokenizer *t, int id, Slice spelling, bool in_vocab, Error
     return true;
 }
 
-static Slice string_bytes(Text *scratch, const char *string) {
-    if (!strchr(string, '\xc0')) return slice_of(string);
-    text_truncate(scratch, 0);
-    json_bytes(scratch, string);
-    return text_slice(scratch);
+// The vocabulary and the merges are nearly all of the file. As a cJSON tree they would be a million
+// allocations and most of the time to load, so they are set aside and read straight from the text.
+typedef struct {
+    const char *at, *end;  // what is left of a JSON object or array
+    int count;             // of its items
+} Bulk;
+
+static const char *string_end(const char *quote, const char *end) {  // the closing quote, or `end`
+    const char *at = quote + 1;
+    while (at < end && *at != '"') at += *at == '\\' && at + 1 < end ? 2 : 1;
+    return at;
+}
+
+// Finds model.vocab and model.merges, and copies the file with null in their place.
+static void set_aside(Text *rest, Bulk *vocab, Bulk *merges, Slice file) {
+    const char *done = file.data, *end = done + file.length;
+    Slice names[3] = {0};  // the last string seen at each depth
+    Bulk *open = NULL, found = {0};
+    int depth = 0;
+    for (const char *at = done; at < end; at++) {
+        if (*at == '"') {
+            Slice name = between(at + 1, string_end(at, end));
+            if (depth == 1 || depth == 2) names[depth] = name;
+            at = MIN(name.data + name.length, end - 1);
+        } else if ((*at == '{' || *at == '[') && depth++ == 2 && slice_is(names[1], "model")) {
+            open = slice_is(names[2], "vocab") ? vocab : slice_is(names[2], "merges") ? merges : NULL;
+            found = (Bulk){.at = at, .count = 1};
+        } else if ((*at == '}' || *at == ']') && --depth == 2 && open) {
+            *open = (Bulk){found.at, at + 1, found.count};
+            text_add(rest, done, found.at - done);
+            text_put(rest, "null");
+            done = at + 1;
+            open = NULL;
+        } else if (*at == ',' && depth == 3) {
+            found.count++;
+        }
+    }
+    text_add(rest, done, end - done);
+}
+
+static void skip_space(Bulk *b) {
+    while (b->at < b->end && (*b->at == ' ' || *b->at == '\n' || *b->at == '\r' || *b->at == '\t')) b->at++;
+}
+
+static bool take(Bulk *b, char c) {
+    skip_space(b);
+    return b->at < b->end && *b->at == c && ++b->at;
+}
+
+static bool take_string(Text *out, Bulk *b) {
+    if (!take(b, '"')) return false;
+    Slice text = between(b->at, string_end(b->at - 1, b->end));
+    b->at += text.length + 1;
+    if (!memchr(text.data, '\\', text.length)) {
+        text_add(out, text.data, text.length);
+        return utf8_valid_prefix(text.data, text.length) == text.length;
+    }
+    Error ignored;
+    cJSON *string = json_parse(text.data - 1, text.length + 2, &ignored);
+    if (!string) return false;
+    json_bytes(out, string->valuestring);
+    cJSON_Delete(string);
+    return true;
+}
+
+static int take_id(Bulk *b) {  // or -1
+    int id = -1;
+    for (skip_space(b); b->at < b->end && *b->at >= '0' && *b->at <= '9' && id < MAX_IDS; b->at++)
+        id = 10 * MAX(id, 0) + (*b->at - '0');
+    return id;
 }
 
 static void find_alphabet(Tokenizer *t, bool byte_fallback, Text *scratch) {
@@ -1125,14 +1247,15 @@ static void find_alphabet(Tokenizer *t, bool byte_fallback, Text *scratch) {
     }
 }
 
-static bool read_vocab(Tokenizer *t, const cJSON *model, int n_added, Text *scratch, Error *error) {
-    const cJSON *vocab = json_get(model, "vocab"), *item;
-    if (!cJSON_IsObject(vocab) || !vocab->child) return fail(error, "the model has no vocab");
-    t->mask = table_mask((size_t)cJSON_GetArraySize(vocab) + n_added);
-    t->by_spelling = allocate(t->mask + 1, sizeof(int));
-    cJSON_ArrayForEach (item, vocab) {
-        if (!add_entry(t, read_id(item), string_bytes(scratch, item->string), true, error)) return false;
-    }
+static bool read_vocab(Tokenizer *t, const cJSON *model, Bulk vocab, Text *scratch, Error *error) {
+    if (!take(&vocab, '{')) return fail(error, "the model has no vocab");
+    bool sound;
+    do {
+        text_truncate(scratch, 0);
+        sound = take_string(scratch, &vocab) && take(&vocab, ':');
+        if (sound && !add_entry(t, take_id(&vocab), text_slice(scratch), true, error)) return false;
+    } while (sound && take(&vocab, ','));
+    if (!sound || !take(&vocab, '}')) return fail(error, "the vocab is damaged near id %d", t->entries.count);
     find_alphabet(t, json_bool(model, "byte_fallback", false), scratch);
     const char *unknown = json_string(model, "unk_token", NULL);
     t->unknown = unknown ? vocab_id(t, slice_of(unknown)) : -1;
@@ -1182,9 +1305,11 @@ static bool read_added(Tokenizer *t, const cJSON *list, int next_id, Text *scrat
     cJSON_ArrayForEach (item, list) {
         const char *string = json_string(item, "content", NULL);
         if (!string || read_id(json_get(item, "id")) < 0) return refuse(error, "added token", item);
-        Slice content = string_bytes(scratch, string);
+        text_truncate(scratch, 0);
+        json_bytes(scratch, string);
+        Slice content = text_slice(scratch);
         if (!content.length) continue;
-        int id = *spelling_slot(t, content) - 1;
+        int id = look_up(t, content, -1);
         if (id < 0 && !add_entry(t, id = next_id, content, false, error)) return false;
         next_id = MAX(next_id, id + 1);
         Entry *entry = &t->entries.items[id];
@@ -1200,52 +1325,58 @@ static bool read_added(Tokenizer *t, const cJSON *list, int next_id, Text *scrat
     return true;
 }
 
-// A merge is "left right" or ["left", "right"]. This joins the two, and returns the length of left, or -1.
-static ptrdiff_t join_merge(Text *joined, const cJSON *merge) {
+// A merge is "left right" or ["left", "right"]. This joins the two, and tells where they meet.
+static bool take_merge(Text *joined, size_t *middle, Bulk *b) {
     text_truncate(joined, 0);
-    if (cJSON_IsString(merge)) {
-        json_bytes(joined, merge->valuestring);
-        char *space = memchr(joined->data, ' ', joined->length);
-        if (!space) return -1;
-        memmove(space, space + 1, joined->data + joined->length-- - space);
-        return space - joined->data;
-    }
-    const cJSON *left = cJSON_IsArray(merge) ? merge->child : NULL, *right = left ? left->next : NULL;
-    if (!right || right->next || !cJSON_IsString(left) || !cJSON_IsString(right)) return -1;
-    json_bytes(joined, left->valuestring);
-    ptrdiff_t length = (ptrdiff_t)joined->length;
-    json_bytes(joined, right->valuestring);
-    return length;
-}
-
-static bool read_merges(Tokenizer *t, const cJSON *merges, Text *scratch, Error *error) {
-    if (!cJSON_IsArray(merges)) return fail(error, "the model has no list of merges");
-    int count = cJSON_GetArraySize(merges);
-    if (count >= MAX_MERGES) return fail(error, "the model has %d merges or more", MAX_MERGES);
-    t->ranks = pairs_make(count, t->seed);
-    // SentencePiece makes one piece of a whole text. If no merge joins a word to the space after it, and no
-    // character can vanish from between two spaces, cutting there changes nothing and lets the cache work.
-    bool words_apart = !t->byte_level && !t->ignore_merges && vocab_id(t, slice_of(METASPACE)) >= 0;
-    for (int byte = 0; byte < 256; byte++) words_apart &= t->fallback[byte] >= 0;
-    const cJSON *merge;
-    cJSON_ArrayForEach (merge, merges) {
-        ptrdiff_t middle = join_merge(scratch, merge);
-        if (middle < 0) return refuse(error, "merge", merge);
-        Slice left = {scratch->data, middle}, right = {scratch->data + middle, scratch->length - middle};
-        int left_id = vocab_id(t, left), right_id = vocab_id(t, right), id = vocab_id(t, text_slice(scratch));
-        if (left_id < 0 || right_id < 0 || id < 0)
-            return fail(error, "the merge that makes \"%s\" needs a token that the vocabulary lacks",
-                        scratch->data);
-        if (has_prefix(right, METASPACE) && !has_suffix(left, METASPACE)) words_apart = false;
-        if (tokenizer_is_control(t, id)) continue;  // plain text never adds up to a control token
-        pairs_set(&t->ranks, left_id, right_id, t->joined.count);
-        PUSH(&t->joined, id);
-    }
-    if (words_apart) PUSH(&t->steps, (Step){.matcher = match_marked_word});
+    bool is_pair = take(b, '[');
+    if (!take_string(joined, b)) return false;
+    *middle = joined->length;
+    if (is_pair) return take(b, ',') && take_string(joined, b) && take(b, ']');
+    char *space = memchr(joined->data, ' ', joined->length);
+    if (!space) return false;
+    *middle = space - joined->data;
+    memmove(space, space + 1, joined->length-- - *middle);
     return true;
 }
 
-static bool read_model(Tokenizer *t, const cJSON *model, const cJSON *added, Error *error) {
+static bool add_merge(Tokenizer *t, Slice both, size_t middle, Error *error) {
+    int left = vocab_id(t, (Slice){both.data, middle});
+    int right = vocab_id(t, (Slice){both.data + middle, both.length - middle});
+    int id = t->joined.count ? t->joined.items[t->joined.count - 1] + 1 : 0;  // ids tend to follow the ranks
+    if (!entry_of(t, id).in_vocab || !is_spelt(t, id, both)) id = vocab_id(t, both);
+    if (left < 0 || right < 0 || id < 0 || !middle || middle == both.length)
+        return fail(error, "the merge that makes \"%s\" needs a token that the vocabulary lacks", both.data);
+    if (tokenizer_is_control(t, id)) return true;  // plain text never adds up to a control token
+    pairs_set(&t->ranks, left, right, t->joined.count);
+    PUSH(&t->joined, id);
+    t->joins[256 * (uint8_t)both.data[middle - 1] + (uint8_t)both.data[middle]] = true;
+    if (!t->byte_level && memmem(both.data, both.length, "<0x", 3)) t->merges_bytes = true;
+    return true;
+}
+
+static bool read_merges(Tokenizer *t, Bulk merges, Text *scratch, Error *error) {
+    if (!take(&merges, '[')) return fail(error, "the model has no list of merges");
+    if (merges.count > MAX_MERGES) return fail(error, "the model has over %d merges", MAX_MERGES);
+    t->ranks = pairs_make(merges.count, t->seed);
+    if (take(&merges, ']')) return true;
+    for (int i = 0; i < merges.count; i++) {
+        size_t middle;
+        if (!take_merge(scratch, &middle, &merges) || !take(&merges, i + 1 < merges.count ? ',' : ']'))
+            return fail(error, "merge %d is damaged", i);
+        if (!add_merge(t, text_slice(scratch), middle, error)) return false;
+    }
+    return true;
+}
+
+// Whether match_joined is safe: each character becomes symbols, and those that merge are spelt as it is.
+static bool may_cut_unjoined(const Tokenizer *t) {
+    for (int byte = 0; byte < 256; byte++)
+        if (t->fallback[byte] < 0) return false;
+    return !t->byte_level && !t->ignore_merges && !t->merges_bytes;
+}
+
+static bool read_model(Tokenizer *t, const cJSON *file, Bulk vocab, Bulk merges, Error *error) {
+    const cJSON *model = json_get(file, "model"), *added = json_get(file, "added_tokens");
     const char *type = json_string(model, "type", "BPE");
     if (strcmp(type, "BPE")) return fail(error, "unsupported model %s: only BPE is implemented", type);
     if (json_number(model, "dropout", 0) != 0) return fail(error, "unsupported option dropout");
@@ -1254,30 +1385,45 @@ static bool read_model(Tokenizer *t, const cJSON *model, const cJSON *added, Err
     if (*json_string(model, "end_of_word_suffix", ""))
         return fail(error, "unsupported option end_of_word_suffix");
     if (added && !cJSON_IsArray(added)) return fail(error, "added_tokens is not a list");
+    int n_tokens = vocab.count + cJSON_GetArraySize(added);
+    if (n_tokens > MAX_IDS) return fail(error, "the vocabulary has over %d tokens", MAX_IDS);
+    t->mask = table_mask(n_tokens);
+    t->by_spelling = allocate(t->mask + 1, sizeof(uint32_t));
     t->fuse_unknown = json_bool(model, "fuse_unk", false);
     t->ignore_merges = json_bool(model, "ignore_merges", false);
     Text scratch = {0};
-    bool ok = read_vocab(t, model, cJSON_GetArraySize(added), &scratch, error) &&
-              read_added(t, added, cJSON_GetArraySize(json_get(model, "vocab")), &scratch, error) &&
-              read_merges(t, json_get(model, "merges"), &scratch, error);
+    bool ok = read_vocab(t, model, vocab, &scratch, error) &&
+              read_added(t, added, vocab.count, &scratch, error) && read_merges(t, merges, &scratch, error);
     text_free(&scratch);
+    if (ok && may_cut_unjoined(t)) PUSH(&t->steps, (Step){.matcher = match_joined, .joins = t->joins});
+    return ok;
+}
+
+static bool read_file(Tokenizer *t, Slice text, Error *error) {
+    Text rest = {0};
+    Bulk vocab = {0}, merges = {0};
+    set_aside(&rest, &vocab, &merges, text);
+    cJSON *file = json_parse(rest.data, rest.length, error);
+    bool ok = file && read_each(t, json_get(file, "normalizer"), "normalizers", read_normalizer, error) &&
+              read_each(t, json_get(file, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer, error) &&
+              read_model(t, file, vocab, merges, error) &&
+              read_each(t, json_get(file, "post_processor"), "processors", read_post_processor, error) &&
+              read_each(t, json_get(file, "decoder"), "decoders", read_decoder, error);
+    cJSON_Delete(file);
+    text_free(&rest);
     return ok;
 }
 
 Tokenizer *tokenizer_open(const char *folder, Error *error) {
     Path path = path_join(folder, "tokenizer.json");
-    cJSON *file = json_load(path.text, error);
-    if (!file) return NULL;
+    Text text = {0};
     Tokenizer *t = allocate(1, sizeof *t);
     t->seed = fresh_seed();
-    bool ok = read_each(t, json_get(file, "normalizer"), "normalizers", read_normalizer, error) &&
-              read_each(t, json_get(file, "pre_tokenizer"), "pretokenizers", read_pre_tokenizer, error) &&
-              read_model(t, json_get(file, "model"), json_get(file, "added_tokens"), error) &&
-              read_each(t, json_get(file, "post_processor"), "processors", read_post_processor, error) &&
-              read_each(t, json_get(file, "decoder"), "decoders", read_decoder, error);
-    cJSON_Delete(file);
+    bool found = file_read(&text, path.text, JSON_MAX_FILE, error);
+    bool ok = found && read_file(t, text_slice(&text), error);
+    text_free(&text);
     if (ok) return t;
-    error_set(error, "%s: %s", path.text, error->message);
+    if (found) error_set(error, "%s: %s", path.text, error->message);
     tokenizer_close(t);
     return NULL;
 }
