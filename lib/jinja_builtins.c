@@ -121,20 +121,6 @@ static Value is_all(Run *r, const Call *c) {
     return new_boolean(any);
 }
 
-static Value count_words(Run *r, const Call *c) {
-    Value s = value_string(r, c->self);
-    int count = 0;
-    run_spend(r, 2 * (size_t)s.length);
-    for (int at = 0, in_word = false; at < s.length;) {
-        int code = string_code(s, &at);
-        if (code < 0) continue;
-        bool letter = code == '_' || code_is(code, ALNUM);
-        count += letter && !in_word;
-        in_word = letter;
-    }
-    return new_integer(count);
-}
-
 static bool has_at(Run *r, Value s, Value part, int end) {
     if (need_string(r, part).length > s.length) return false;
     int from = end == LEFT ? 0 : s.length - part.length;
@@ -898,7 +884,6 @@ static const Builtin filters[] = {
     {"truncate", shorten, 0, 0, {"length", "killwords", "end", "leeway"}},
     {"unique", unique, 0, 0, {"case_sensitive", "attribute"}},
     {"upper", change_case, UPPER, 0, {0}},
-    {"wordcount", count_words, 0, 0, {0}},
     {0},
 };
 

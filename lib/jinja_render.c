@@ -15,7 +15,7 @@ enum {
     MAX_DEPTH = 300,  // fits a stack of 1 MB, even with the sanitizers' large frames
     BASE_STEPS = 20 * 1000 * 1000,
     STEPS_PER_BYTE = 200,
-    MAX_STEPS = 1000 * 1000 * 1000,
+    MAX_STEPS = 500 * 1000 * 1000,
     BASE_MEMORY = 64 << 20,
     MEMORY_PER_BYTE = 32,
     MAX_MEMORY = 1 << 30,

@@ -174,10 +174,9 @@ TEST(jinja_long_conversations_take_linear_work) {
         "{% for i in range(messages | length) %}{{ messages[i] }}{% endfor %}",
         "{% for m in messages if m %}{{ messages[loop.length - loop.revindex:][0] }}{% endfor %}",
         "{% for m in messages %}{{ by_text[m] }}{% endfor %}",
-        "{% for m in messages %}{% for i in range(loop.index0, -1, -1) %}{{ messages[i] }}{% break %}"
-        "{% endfor %}{% endfor %}",
+        "{%for m in messages%}{%for i in range(loop.index0,-1,-1)%}{{m}}{%break%}{%endfor%}{%endfor%}",
         "{% set n = namespace(s='') %}{% for m in messages %}{% set n.s = n.s ~ m %}{% endfor %}{{ n.s }}",
-        "{% set n = namespace(l=[]) %}{% for m in messages %}{% set n.l = n.l + [m] %}{% endfor %}{{ n.l | join }}",
+        "{%set n = namespace(l=[])%}{%for m in messages%}{%set n.l = n.l + [m]%}{%endfor%}{{n.l | join}}",
         "{{ messages | reverse | unique | sort | join }}",
     };
     for (size_t i = 0; i < COUNT(sources); i++) check_output(sources[i], variables, expected.data);
@@ -205,10 +204,10 @@ typedef struct {
     const Template *template;
     const cJSON *variables;
     Text out;
-} Job;
+} Renderer;
 
 static void *render_often(void *argument) {
-    Job *job = argument;
+    Renderer *job = argument;
     Error error;
     for (int i = 0; i < 200; i++) jinja_render(&job->out, job->template, job->variables, &error);
     return NULL;
@@ -219,7 +218,7 @@ TEST(jinja_threads_share_a_template) {
     Template *t = jinja_parse(slice_of(sampler), &error);
     REQUIRE(t, "%s", error.message);
     cJSON *variables = json_parse(sampler_variables, strlen(sampler_variables), &error);
-    Job alone = {t, variables, {0}}, jobs[3] = {alone, alone, alone};
+    Renderer alone = {t, variables, {0}}, jobs[3] = {alone, alone, alone};
     pthread_t threads[COUNT(jobs)];
     render_often(&alone);
     CHECK(alone.out.length, "the template was refused");
