@@ -16,9 +16,58 @@ void vocabulary_free(Vocabulary *v);
 
 Matcher *matcher_new(const Grammar *g, const Vocabulary *v);
 // Bit id % 64 of word id / 64 is set for each token that may come next. Valid until the next call.
+// No bit is set if the text is complete and cannot go on, or if a limit was passed (it is then not complete).
 const uint64_t *matcher_allowed(Matcher *m);
 bool matcher_accept(Matcher *m, int id);  // false if the token was not allowed, or a limit was passed
 bool matcher_complete(const Matcher *m);  // the text so far is a whole value: EOS may follow
 void matcher_free(Matcher *m);
+
+// ---- Building a grammar ----
+//
+// A grammar is a graph, built from the end backwards: each call takes the node that comes `next` and returns
+// a new one. A rule is any node from which the paths lead to END. After a failure the calls do nothing and
+// return NEVER, so only grammar_finish needs checking.
+
+enum { NEVER, END };  // the two nodes that every grammar has
+enum { UNBOUNDED = INT32_MAX };
+
+Grammar *grammar_new(void);
+Grammar *grammar_finish(Grammar *g, int start, Error *error);            // frees g if it fails
+PRINTF_LIKE(2) int grammar_refuse(Grammar *g, const char *format, ...);  // keeps the first reason
+bool grammar_spend(Grammar *g, size_t work);  // charges the budget for compiling; false after any failure
+
+int grammar_bytes(Grammar *g, Slice bytes, int next);
+int grammar_either(Grammar *g, int a, int b);
+int grammar_call(Grammar *g, int rule, int next);  // the rule must take a byte at least
+int grammar_forward(Grammar *g);                   // a node to define later: for loops and recursion
+int grammar_define(Grammar *g, int forward, int node);
+// Each call of a rule has one counter. A count node adds 1 to it, and passes while it is at most `max`.
+int grammar_count(Grammar *g, int min, int max, int next);
+int grammar_enough(Grammar *g, int min, int next);  // passes once the counter is at least `min`
+
+// A finite automaton given as C functions. Its states are `size` bytes, and it starts from `start`.
+typedef struct {
+    const void *start;
+    size_t size;
+    bool (*step)(void *context, void *state, int byte);  // false if the byte cannot come next
+    bool (*accepts)(void *context, const void *state);
+    void *context;
+} Machine;
+int grammar_machine(Grammar *g, const Machine *machine);
+
+// The rule for the texts of rule a that are also texts of rule b, or with `except` those that are not.
+int grammar_intersect(Grammar *g, int a, int b, bool except);
+// The texts in which a regular expression finds a match, followed by the rule `end`.
+// If `escaped`, their characters are spelt as json_escape does.
+int grammar_regex(Grammar *g, const char *source, bool escaped, int end);
+
+// Numbers distinct byte strings 0, 1, 2, ... in order of arrival. It starts as {0}.
+typedef struct {
+    Text bytes;
+    ARRAY(size_t) ends;
+    int *slots, n_slots;  // open addressing: a number + 1, or 0
+} Numbering;
+int numbering_add(Numbering *n, const void *key, size_t length, bool *fresh);
+void numbering_free(Numbering *n);
 
 #endif

@@ -1,0 +1,281 @@
+/* Schemas and grammars: what is accepted, what is refused, masks and limits. test_schema.py compares with a
+ * validator. Here ' stands for " in schemas and texts. */
+#include "lib/schema.h"
+#include "test.h"
+
+static const char *const pieces[] = {"",  "ab",     "ab", "abc",      "\"a",  "\",",     "\": [",   "]}",
+                                     "é", "\xa9\"", "12", "\xf0\x9f", "true", CALL_OPEN, CALL_CLOSE};
+enum { N_TOKENS = 256 + COUNT(pieces) };  // every byte, and then those
+
+static Slice token(int id) {
+    static char bytes[256];
+    if (id >= 256) return slice_of(pieces[id - 256]);
+    bytes[id] = (char)id;
+    return (Slice){bytes + id, 1};
+}
+
+static Vocabulary *small_vocabulary(void) {
+    Slice tokens[N_TOKENS];
+    for (int id = 0; id < N_TOKENS; id++) tokens[id] = token(id);
+    return vocabulary_new(tokens, N_TOKENS);
+}
+
+static Grammar *compile(const char *schema, CallSyntax syntax, bool parallel, Error *error) {
+    char *text = copy_string(schema);
+    for (char *quote = text; (quote = strchr(quote, '\''));) *quote = '"';
+    cJSON *tree = json_parse(text, strlen(text), error);
+    Grammar *g = !tree    ? NULL
+                 : syntax ? schema_compile_calls(tree, syntax, parallel, error)
+                          : schema_compile(tree, error);
+    cJSON_Delete(tree);
+    free(text);
+    return g;
+}
+
+static bool feed(Matcher *m, const char *text) {
+    while (*text && matcher_accept(m, *text == '\'' ? '"' : (uint8_t)*text)) text++;
+    return !*text;
+}
+
+static bool accepts(const Grammar *g, const char *text) {
+    Vocabulary *v = small_vocabulary();
+    Matcher *m = matcher_new(g, v);
+    bool accepted = feed(m, text) && matcher_complete(m);
+    matcher_free(m);
+    vocabulary_free(v);
+    return accepted;
+}
+
+static bool allows(Matcher *m, int id) { return matcher_allowed(m)[id / 64] >> id % 64 & 1; }
+
+static void repeat(Text *out, const char *piece, int n) {
+    while (n--) text_put(out, piece);
+}
+
+TEST(schemas_accept_and_reject) {
+    static const struct {
+        const char *schema, *good[4], *bad[5];
+    } cases[] = {
+        {"true",
+         {"\n\n[1, {'a': null}]", "-0.5e+10", "'\\ud83e\\udda9'"},
+         {"     1", "[1,]", "01", "1e999", "[1,  2]"}},
+        {"{'type':'string','minLength':2,'maxLength':2}",
+         {"'é🦩'", "'\\n\\u00e9'"},
+         {"'é'", "'abc'", "'a\\ud83e'", "'a\xed\xa0\x80'", "'a\xc0\x80'"}},
+        {"{'type':'integer','minimum':-12,'exclusiveMaximum':300}",
+         {"-12", "0", "299"},
+         {"-13", "300", "1.5", "-"}},
+        {"{'type':'number','exclusiveMinimum':0.3,'maximum':1}",
+         {"0.31", "1.000"},
+         {"0.30000000000000000001", "1.01"}},
+        {"{'type':'integer','maximum':9223372036854775807}",
+         {"9223372036854775807"},
+         {"9223372036854775808"}},
+        {"{'allOf':[{'multipleOf':4},{'multipleOf':6}]}", {"12", "-36", "null"}, {"8", "18"}},
+        {"{'enum':['a','abc',1,null],'type':'string','minLength':2}", {"'abc'"}, {"'a'", "1", "null"}},
+        {"{'properties':{'a':{},'b':{},'c':false},'required':['b']}",
+         {"{'b':1}", "{ 'a': 1,\n'b': 2 }"},
+         {"{}", "{'a':1}", "{'b':1,'b':1}", "{'b':1,'c':1}"}},
+        {"{'properties':{'a':{'type':'null'}},'additionalProperties':{'type':'integer'}}",
+         {"{'a':null,'ab':1,'':2}"},
+         {"{'a':1}", "{'\\u0061':1}", "{'b':null}"}},
+        {"{'prefixItems':[{'const':1}],'items':{'const':2},'minItems':2,'maxItems':3}",
+         {"[1,2]", "[1,2,2]"},
+         {"[]", "[1]", "[2,2]", "[1,2,2,2]"}},
+        {"{'$ref':'#/$defs/a%20b','$defs':{'a b':{'type':'array','items':{'$ref':'#'}}}}",
+         {"[[],[[]]]"},
+         {"[1]", "[[]"}},
+        {"{'pattern':'^(?!ab$)[a-c]{2}$|é'}", {"'ac'", "'xéx'"}, {"'ab'", "'acc'", "''"}},
+        {"{'format':'date'}",
+         {"'2024-02-29'", "'2000-02-29'"},
+         {"'1900-02-29'", "'2023-04-31'", "'0000-01-01'"}},
+        {"{'format':'hostname'}", {"'a-1.example.org'"}, {"'-a'", "'a..b'"}},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Error error;
+        Grammar *g = compile(cases[i].schema, CALLS_NONE, false, &error);
+        if (!CHECK(g, "%s: %s", cases[i].schema, error.message)) continue;
+        for (size_t j = 0; j < COUNT(cases[i].good) && cases[i].good[j]; j++)
+            CHECK(accepts(g, cases[i].good[j]), "%s rejects %s", cases[i].schema, cases[i].good[j]);
+        for (size_t j = 0; j < COUNT(cases[i].bad) && cases[i].bad[j]; j++)
+            CHECK(!accepts(g, cases[i].bad[j]), "%s accepts %s", cases[i].schema, cases[i].bad[j]);
+        grammar_free(g);
+    }
+}
+
+static void check_refused(const char *schema, CallSyntax syntax, const char *reason) {
+    Error error = {0};
+    Grammar *g = compile(schema, syntax, false, &error);
+    CHECK(!g && strstr(error.message, reason), "%.80s: wanted \"%s\", got \"%s\"", schema, reason,
+          error.message);
+    grammar_free(g);
+}
+
+TEST(schemas_are_refused_with_the_reason) {
+    static const char *const cases[][2] = {
+        {"{'uniqueItems':true}", "\"uniqueItems\" is not supported"},
+        {"{'items':{'if':{}}}", "\"if\" is not supported"},
+        {"{'not':{'type':'null'}}", "\"not\" is not supported"},
+        {"{'enum required':[]}", "is not supported"},
+        {"{'format':'colour'}", "\"colour\" is not supported"},
+        {"{'multipleOf':0.1}", "multipleOf"},
+        {"{'minProperties':2}", "minProperties"},
+        {"{'oneOf':[{'type':'integer'},{'type':'number'}]}", "oneOf"},
+        {"{'minimum':'1'}", "wrong type"},
+        {"{'maximum':1e999}", "wrong type"},
+        {"{'maxItems':-1}", "whole number"},
+        {"{'type':['text']}", "unknown type"},
+        {"{'required':[1]}", "must list strings"},
+        {"{'anyOf':[[1]]}", "an object or a boolean"},
+        {"{'$ref':'other.json'}", "points to nothing"},
+        {"{'$ref':'#/$defs/a'}", "points to nothing"},
+        {"{'$ref':'#'}", "cycle"},
+        {"{'anyOf':[{'$ref':'#'},{'type':'null'}]}", "cycle"},
+        {"false", "no value"},
+        {"{'type':'integer','minimum':0.2,'maximum':0.8}", "no value"},
+        {"{'type':'string','pattern':'^a{3}$','maxLength':2}", "no value"},
+        {"{'type':'object','properties':{'a':{'$ref':'#'}},'required':['a']}", "no value"},
+        {"{'pattern':'(a)\\\\1'}", "\\1"},
+        {"{'pattern':'(?<=a)b'}", "look-behind"},
+        {"{'pattern':'(?i)a'}", "a flag"},
+        {"{'pattern':'(a$)*'}", "repeated assertion"},
+        {"{'pattern':'a^'}", "after its start"},
+        {"{'pattern':'[a'}", "unfinished"},
+        {"{'pattern':'(a'}", "unclosed"},
+        {"{'pattern':'a)'}", "unmatched"},
+        {"{'pattern':'a{2,1}'}", "malformed"},
+        {"{'pattern':'((a{999}){999}){999}'}", "too large"},
+        {"{'pattern':'a.{40}$','minLength':1}", "too complex"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) check_refused(cases[i][0], CALLS_NONE, cases[i][1]);
+    check_refused("[]", CALLS_JSON, "a list of tools");
+    check_refused("[{'function':{}}]", CALLS_JSON, "a name");
+    check_refused("[{'function':{'name':'a>'}}]", CALLS_XML, "XML tag");
+}
+
+// Definitions 0 to n, each of which refers to the next where its format has %1$d.
+static void check_chain_refused(const char *link, int n, const char *reason) {
+    Text schema = {0};
+    text_put(&schema, "{'$ref':'#/$defs/0','$defs':[");
+    for (int i = 1; i <= n; i++) text_printf(&schema, link, i);
+    text_put(&schema, "{}]}");
+    check_refused(schema.data, CALLS_NONE, reason);
+    text_free(&schema);
+}
+
+TEST(schemas_have_limits) {
+    check_chain_refused("{'items':{'$ref':'#/$defs/%1$d'}},", 300, "256 levels");
+    check_chain_refused("{'minimum':1,'$ref':'#/$defs/%1$d'},", 20, "more than 16");
+    check_chain_refused("{'allOf':[{'$ref':'#/$defs/%1$d'},{'$ref':'#/$defs/%1$d'}]},", 60, "too complex");
+    Text schema = {0};
+    text_put(&schema, "{'pattern':'");
+    repeat(&schema, "(", 100000);
+    text_put(&schema, "'}");
+    check_refused(schema.data, CALLS_NONE, "64 levels");
+    text_free(&schema);
+}
+
+TEST(calls_are_spelt_in_each_syntax) {
+#define JSON_CALL(text) CALL_OPEN "\n{'name': " text "}\n" CALL_CLOSE
+#define XML_CALL(name, text) CALL_OPEN "\n<function=" name ">\n" text "</function>\n" CALL_CLOSE
+#define PARAMETER(name, text) "<parameter=" name ">\n" text "\n</parameter>\n"
+    static const char tools[] =
+        "[{'function':{'name':'f','parameters':{'properties':{'s':{'type':['string','null']},'n':{'type':'integer'}},"
+        "'required':['s']}}},{'function':{'name':'g'}}]";
+    static const struct {
+        CallSyntax syntax;
+        bool parallel, accepted;
+        const char *text;
+    } cases[] = {
+        {CALLS_JSON, false, true, "\n\n" JSON_CALL("'f', 'arguments': {'s': null, 'n': 1}")},
+        {CALLS_JSON, false, false, JSON_CALL("'g', 'arguments': {'s': null}")},
+        {CALLS_JSON, true, true, JSON_CALL("'g', 'arguments': {}") "\n" JSON_CALL("'g', 'arguments': {}")},
+        {CALLS_JSON, false, false, JSON_CALL("'g', 'arguments': {}") "\n" JSON_CALL("'g', 'arguments': {}")},
+        {CALLS_XML, true, true,
+         XML_CALL("f", PARAMETER("s", "<a>\n'b</p") PARAMETER("n", "1")) "\n" XML_CALL("g", "")},
+        {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "a<</parameter>"))},
+        {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "") PARAMETER("n", "x"))},
+        {CALLS_XML, true, false, XML_CALL("f", "")},
+        {CALLS_BARE, true, true, "{'name': 'f', 'parameters': {'s': 'a'}}"},
+        {CALLS_BARE, true, false, "{'name': 'g', 'parameters': {}}\n{'name': 'g', 'parameters': {}}"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Error error;
+        Grammar *g = compile(tools, cases[i].syntax, cases[i].parallel, &error);
+        REQUIRE(g, "%s", error.message);
+        CHECK(accepts(g, cases[i].text) == cases[i].accepted, "case %zu", i);
+        grammar_free(g);
+    }
+}
+
+// The trie and its cached masks must say what a new matcher says when it is fed the bytes one by one.
+TEST(masks_agree_with_single_bytes) {
+    Error error;
+    Grammar *g = compile("{'additionalProperties':{'items':{'maxLength':3}}}", CALLS_NONE, false, &error);
+    Vocabulary *v = small_vocabulary();
+    Matcher *m = matcher_new(g, v);
+    const char *reply = "{\"abé\": [12, \"aé\", true]}";
+    for (size_t at = 0; reply[at]; matcher_accept(m, (uint8_t)reply[at++])) {
+        CHECK(allows(m, (uint8_t)reply[at]) && !allows(m, 256) && !allows(m, N_TOKENS), "at %zu", at);
+        for (int id = 257; id < N_TOKENS; id++) {
+            Matcher *fresh = matcher_new(g, v);
+            Text text = {0};
+            text_printf(&text, "%.*s%s", (int)at, reply, token(id).data);
+            CHECK(allows(m, id) == feed(fresh, text.data), "%s", text.data);
+            text_free(&text);
+            matcher_free(fresh);
+        }
+    }
+    CHECK(matcher_complete(m) && !matcher_accept(m, 256) && !matcher_accept(m, -1) &&
+              !matcher_accept(m, N_TOKENS),
+          "only the end may follow");
+    matcher_free(m);
+    vocabulary_free(v);
+    grammar_free(g);
+}
+
+// Each level could be either branch until it closes: 2^100 readings, which must share their work.
+TEST(ambiguous_recursion_stays_small) {
+    Error error;
+    Grammar *g = compile(
+        "{'anyOf':[{'prefixItems':[{'$ref':'#'},{'const':1}]},{'prefixItems':[{'$ref':'#'},{'const':2}]}]}",
+        CALLS_NONE, false, &error);
+    Text reply = {0};
+    repeat(&reply, "[", 100);
+    text_put(&reply, "0");
+    repeat(&reply, ",1],2]", 50);
+    CHECK(accepts(g, reply.data), "rejected");
+    text_free(&reply);
+    grammar_free(g);
+}
+
+TEST(a_long_reply_outlives_the_cache) {
+    Error error;
+    Grammar *g = compile("{'items':{'items':{'maxLength':20000}}}", CALLS_NONE, false, &error);
+    Vocabulary *v = small_vocabulary();
+    Matcher *m = matcher_new(g, v);
+    bool ok = feed(m, "[['");
+    for (int i = 0; i < 20000; i++) ok &= matcher_accept(m, 'a');  // each count is a new state
+    CHECK(ok && !allows(m, 'a') && feed(m, "'],[]]") && matcher_complete(m), "it lost its place");
+    matcher_free(m);
+
+    m = matcher_new(g, v);
+    int depth = 0;
+    while (depth < 100000 && matcher_accept(m, '[')) depth++;
+    CHECK(depth > 1000 && depth < 100000 && !allows(m, ']') && !matcher_complete(m), "nested %d deep", depth);
+    matcher_free(m);
+    vocabulary_free(v);
+    grammar_free(g);
+}
+
+TEST(a_step_has_a_limit) {
+    Error error;
+    Grammar *g = compile("{'pattern':'^(.?){30000}$'}", CALLS_NONE, false, &error);
+    REQUIRE(g, "%s", error.message);
+    Vocabulary *v = small_vocabulary();
+    Matcher *m = matcher_new(g, v);
+    CHECK(feed(m, "'") && !allows(m, 'a') && !matcher_accept(m, 'a') && !matcher_complete(m), "it went on");
+    matcher_free(m);
+    vocabulary_free(v);
+    grammar_free(g);
+}

@@ -1,0 +1,406 @@
+"""lib/schema.c through ctypes: all that a grammar allows is valid, and what pydantic writes is allowed."""
+
+import ctypes
+import datetime
+import decimal
+import enum
+import ipaddress
+import json
+import random
+import re
+import subprocess
+import uuid
+from typing import Annotated, Any, Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+from paths import ROOT
+
+CALLS_JSON, CALLS_XML, CALLS_BARE = 1, 2, 3
+OPEN, CLOSE = b"\xfe\xfe", b"\xff\xfe"
+PIECES = ['": ', '", "', '"}', "}]", "],", '{"', "\n  ", "true", "null", "12", ".5", "00", "ab", "é", "🦩", "\\u"]
+PIECES += ["\\ud83e", "\\n", "</", "</parameter>", "\n</parameter>", "\n</parameter>\n", "parameter", "</function>"]
+TOKENS = [bytes([b]) for b in range(0xFE)] + [OPEN, CLOSE, b"", b"\xa9\xf0\x9f"] + [p.encode() for p in PIECES]
+CLOSERS = np.array([t[:1] in (b'"', b"]", b"}", b",", b"@") or t.startswith(b"\n</") for t in TOKENS])
+
+
+class Slice(ctypes.Structure):
+    _fields_ = [("data", ctypes.c_char_p), ("length", ctypes.c_size_t)]
+
+
+class Refused(Exception):
+    pass
+
+
+class Library:
+    def __init__(self, path):
+        self.c = ctypes.CDLL(path)
+        p, i, b = ctypes.c_void_p, ctypes.c_int, ctypes.c_bool
+        for name, result, arguments in [
+            ("json_parse", p, [p, ctypes.c_size_t, p]),
+            ("cJSON_Delete", None, [p]),
+            ("schema_compile", p, [p, p]),
+            ("schema_compile_calls", p, [p, i, b, p]),
+            ("grammar_free", None, [p]),
+            ("vocabulary_new", p, [p, i]),
+            ("matcher_new", p, [p, p]),
+            ("matcher_allowed", p, [p]),
+            ("matcher_accept", b, [p, i]),
+            ("matcher_complete", b, [p]),
+            ("matcher_free", None, [p]),
+        ]:
+            getattr(self.c, name).restype, getattr(self.c, name).argtypes = result, arguments
+        self.slices = (Slice * len(TOKENS))(*[Slice(t, len(t)) for t in TOKENS])
+        self.vocabulary = self.c.vocabulary_new(self.slices, len(TOKENS))
+
+    def compile(self, schema, syntax=None):
+        text, error = json.dumps(schema).encode(), ctypes.create_string_buffer(1024)
+        tree = self.c.json_parse(text, len(text), error)
+        grammar = (
+            self.c.schema_compile_calls(tree, syntax, True, error) if syntax else self.c.schema_compile(tree, error)
+        )
+        self.c.cJSON_Delete(tree)
+        if not grammar:
+            raise Refused(error.value.decode())
+        return grammar
+
+    def accepts(self, grammar, text):
+        matcher = self.c.matcher_new(grammar, self.vocabulary)
+        ok = all(self.c.matcher_accept(matcher, b) for b in text.encode()) and self.c.matcher_complete(matcher)
+        self.c.matcher_free(matcher)
+        return ok
+
+    def walk(self, grammar, rng):
+        """A random reply, or None if it grows too long. Closing tokens become likelier as it goes."""
+        matcher, reply = self.c.matcher_new(grammar, self.vocabulary), b""
+        for step in range(600):
+            mask = ctypes.string_at(self.c.matcher_allowed(matcher), len(TOKENS) // 8 + 1)
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(TOKENS)].astype(bool)
+            if self.c.matcher_complete(matcher) and (not allowed.any() or rng.random() < 0.3):
+                break
+            assert allowed.any(), f"a dead end after {reply}"
+            other = rng.randrange(len(TOKENS))
+            assert allowed[other] or not self.c.matcher_accept(matcher, other)
+            closers = allowed & CLOSERS
+            token = int(
+                rng.choice(np.flatnonzero(closers if closers.any() and rng.random() < 0.15 + step / 200 else allowed))
+            )
+            assert self.c.matcher_accept(matcher, token)
+            reply += TOKENS[token]
+        else:
+            reply = None
+        self.c.matcher_free(matcher)
+        return reply
+
+    def replies(self, schema, rng, n, syntax=None):
+        grammar = self.compile(schema, syntax)
+        walks = [self.walk(grammar, rng) for _ in range(n)]
+        self.c.grammar_free(grammar)
+        return [reply for reply in walks if reply is not None]
+
+
+@pytest.fixture(scope="module")
+def lib(tmp_path_factory):
+    path = tmp_path_factory.mktemp("schema") / "schema.so"
+    sources = [ROOT / "lib" / f"{name}.c" for name in ("base", "json", "grammar", "schema")]
+    subprocess.run(
+        ["cc", "-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", *sources, "-o", path, "-lcjson", "-lm"], check=True
+    )
+    return Library(str(path))
+
+
+def check(schema, value):
+    json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # no lone surrogate, no infinity
+    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(value)
+
+
+# ---- Random schemas ----
+
+NAMES = ["a", "ab", "b", "é", 'q"', "", "a/b", "\0"]
+VALUES = [None, True, False, 0, 1, 1.0, -2.5, 12, "", "a", "ab", "é\n", [], [1, "a"], {"a": 1}]
+BOUNDS = [0, 1, -1, 5, 10, 99, -100, 0.5, -0.25, 0.3, 1e-7, 123.456, 2**53, 2**63 - 1, -(2**63), 1e18, 1e300]
+ATOMS = ["a", "b", "é", ".", r"\d", r"\w", r"\s", r"\S", r"\W", "[a-c]", "[^a]", r"[^\d]", r"[\w-]", r"\.", '"', r"\\"]
+
+
+def random_pattern(rng, depth=0):
+    def term():
+        if depth < 2 and rng.random() < 0.25:
+            return f"({random_pattern(rng, depth + 1)}|{random_pattern(rng, depth + 1)})" + rng.choice(["", "?", "*"])
+        return rng.choice(ATOMS) + rng.choice(["", "", "", "*", "+", "?", "{2}", "{1,3}", "{2,}", "+?"])
+
+    body = "".join(term() for _ in range(rng.randint(1, 3)))
+    if depth:
+        return body
+    ahead = rng.choice(["", "", "", f"(?!{term()}{rng.choice(['', '$'])})", f"(?={term()})"])
+    return rng.choice(["^", "^", ""]) + ahead + body + rng.choice(["$", "$", ""])
+
+
+def random_schema(rng, depth, inside=False):
+    def child():
+        return random_schema(rng, depth - 1, True)
+
+    def some(**keywords):
+        return {name: make() for name, make in keywords.items() if rng.random() < 0.4}
+
+    def small():
+        return rng.randint(0, 4)
+
+    def bound():
+        return rng.choice(BOUNDS)
+
+    def branches():
+        return [random_schema(rng, depth - 1, inside) for _ in range(rng.randint(1, 3))]
+
+    kinds = ["integer", "number", "string", "enum", "plain"] + ["ref"] * inside
+    kind = rng.choice(kinds + ["array", "object", "object", "anyOf", "oneOf", "allOf", "tagged"] * 2 * (depth > 0))
+    if kind in ("integer", "number"):
+        limits = some(minimum=bound, maximum=bound, exclusiveMinimum=bound, exclusiveMaximum=bound)
+        return {"type": kind, **limits, **({"multipleOf": rng.choice([2, 7, 10])} if rng.random() < 0.15 else {})}
+    if kind == "string":
+        return {"type": kind, **some(minLength=small, maxLength=small, pattern=lambda: random_pattern(rng))}
+    if kind == "enum":
+        listed = rng.choice([{"enum": rng.sample(VALUES, 4)}, {"const": rng.choice(VALUES)}])
+        return listed | some(minLength=small, maximum=bound)
+    if kind == "plain":
+        return rng.choice([{}, {"type": "boolean"}, {"type": ["string", "null"]}, {"not": {}}, {"format": "date"}])
+    if kind == "ref":
+        return {"$ref": rng.choice(["#", "#/$defs/D"]), **({"maxItems": 1} if rng.random() < 0.2 else {})}
+    if kind == "array":
+        prefix = some(prefixItems=lambda: [child(), child()])
+        return {"type": kind, **prefix, **some(items=child, minItems=small, maxItems=small)}
+    if kind == "object":
+        others = some(
+            required=lambda: rng.sample(NAMES, rng.randint(0, 2)),
+            additionalProperties=lambda: rng.choice([False, True, child()]),
+            propertyNames=lambda: {"pattern": "^[ab]*$"},
+        )
+        sizes = some(minProperties=lambda: 1, maxProperties=lambda: 5)
+        return {"type": kind, "properties": {n: child() for n in rng.sample(NAMES, small())}, **others, **sizes}
+    if kind == "tagged":
+        tags = rng.choices(["x", "y", "z", 1], k=2)
+        cases = [{"properties": {"a": child(), "t": {"const": t}}, **some(required=lambda: ["t"])} for t in tags]
+        return {"type": "object", "oneOf": cases, **some(discriminator=lambda: {"propertyName": "t"})}
+    return {kind: branches(), **some(maxLength=small)}
+
+
+def random_document(rng):
+    return random_schema(rng, 3) | {"$defs": {"D": random_schema(rng, 2)}}
+
+
+@pytest.mark.parametrize("seeds", [range(1000), pytest.param(range(1000, 5000), marks=pytest.mark.heavy)])
+def test_random_replies_to_random_schemas_are_valid(lib, seeds):
+    n_replies = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        schema = random_document(rng)
+        try:
+            replies = lib.replies(schema, rng, 5)
+        except Refused as refusal:
+            assert re.search('no value|"oneOf"|"maxProperties"|too complex', str(refusal)), (seed, schema)
+            continue
+        for reply in replies:
+            check(schema, json.loads(reply.decode()))
+        n_replies += len(replies)
+    assert n_replies > 2 * len(seeds)
+
+
+def test_simple_values_are_accepted_exactly_when_valid(lib):
+    values = [None, True, -2.5, 12, 70, "", "a", "ab", "abbab", [], [None], [None, "a", 12], {}]
+    for seed in range(500):
+        schema = random_document(random.Random(seed))
+        try:
+            grammar = lib.compile(schema)
+        except Refused as refusal:
+            if "no value" not in str(refusal):
+                continue
+            grammar = None
+        validator = jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker())
+        for value in values:
+            accepted = bool(grammar) and lib.accepts(grammar, json.dumps(value))
+            assert accepted == validator.is_valid(value) or (not accepted and value == {}), (seed, value)  # a tag
+        lib.c.grammar_free(grammar)
+
+
+def test_patterns_agree_with_python(lib):
+    rng, n_matches = random.Random(1), 0
+    for _ in range(200):
+        pattern = random_pattern(rng)
+        texts = ["".join(rng.choices('aabc1 ."\\-', k=rng.randint(0, 5))) for _ in range(40)]
+        try:
+            grammar = lib.compile({"type": "string", "pattern": pattern})
+        except Refused as refusal:
+            if "too complex" in str(refusal):  # a look-ahead can need exponentially many states
+                assert "(?" in pattern
+                continue
+            grammar = None
+        for text in texts:
+            expected = bool(re.search(pattern, text))
+            assert (bool(grammar) and lib.accepts(grammar, json.dumps(text))) == expected, (pattern, text)
+            n_matches += expected
+        lib.c.grammar_free(grammar)
+    assert n_matches > 1000
+
+
+@pytest.mark.parametrize("keyword", ["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"])
+def test_bounds_agree_with_jsonschema(lib, keyword):
+    near = {
+        decimal.Decimal(str(b)) + decimal.Decimal(d) for b in BOUNDS[:-1] for d in ("0", "1", "-1", ".001", "-.001")
+    }
+    texts = [f"{n:f}" for n in near if abs(n) < 1e15 or "." not in f"{n:f}"]
+    for bound in BOUNDS[:-1]:
+        schema = {"type": "number", keyword: bound}
+        grammar, validator = lib.compile(schema), jsonschema.Draft202012Validator(schema)
+        for text in texts:
+            assert lib.accepts(grammar, text) == validator.is_valid(json.loads(text)), (schema, text)
+        lib.c.grammar_free(grammar)
+
+
+@pytest.mark.parametrize(
+    "name, parse",
+    [
+        ("date", datetime.date.fromisoformat),
+        ("time", pydantic.TypeAdapter(datetime.time).validate_python),
+        ("date-time", pydantic.TypeAdapter(pydantic.AwareDatetime).validate_python),
+        ("duration", pydantic.TypeAdapter(datetime.timedelta).validate_python),
+        ("uuid", uuid.UUID),
+        ("uuid4", pydantic.TypeAdapter(pydantic.UUID4).validate_python),
+        ("ipv4", ipaddress.IPv4Address),
+        ("ipv6", ipaddress.IPv6Address),
+        ("uri", pydantic.AnyUrl),
+    ],
+)
+def test_formats_parse(lib, name, parse):
+    replies = lib.replies({"type": "string", "format": name}, random.Random(2), 100)
+    assert len(replies) > 50
+    for reply in replies:
+        parse(json.loads(reply))
+
+
+# ---- What clients send ----
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    GREEN = "grün"
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    lives: int = pydantic.Field(9, ge=0, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog", "puppy"] = "dog"
+    weight: float = pydantic.Field(1.5, gt=0, lt=99.5)
+
+
+class Person(pydantic.BaseModel):
+    """Somebody."""
+
+    name: str = pydantic.Field(min_length=1, max_length=4, description="short")
+    code: str = pydantic.Field("AB-1", pattern=r"^[A-Z]{2}-\d+$", max_length=8)
+    pets: list[Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]] = pydantic.Field([], max_length=3)
+    colour: Colour | None = None
+    place: tuple[float, int, str] = (-1e-7, 0, "")
+    scores: dict[str, list[int]] = {}
+    born: datetime.date = datetime.date(2000, 2, 29)
+    seen: datetime.datetime = datetime.datetime(2024, 12, 31, 23, 59, 1, 5000, datetime.UTC)
+    wait: datetime.timedelta = datetime.timedelta(days=3, seconds=3605)
+    key: uuid.UUID = uuid.UUID(int=2**100)
+    site: pydantic.AnyUrl = pydantic.AnyUrl("https://example.org:8080/a%20b?c=d#e")
+    address: ipaddress.IPv6Address = ipaddress.IPv6Address("2001:db8::1")
+    price: decimal.Decimal = pydantic.Field(decimal.Decimal("12.50"), max_digits=5, decimal_places=2)
+    even: int = pydantic.Field(-4, multiple_of=2)
+    anything: Any = None
+    children: list["Person"] = []
+
+
+def test_pydantic_instances_are_accepted(lib):
+    child = Person(name='🦩"\n\0', pets=[Dog(kind="puppy", weight=0.001), Cat()], colour=Colour.GREEN)
+    parent = Person(name="Zoë", scores={"": [], "x": [1, -20]}, anything={"a": [1.5, None, {}]}, children=[child] * 2)
+    grammar = lib.compile(Person.model_json_schema())
+    for person in (child, parent):
+        assert lib.accepts(grammar, person.model_dump_json())
+        assert lib.accepts(grammar, person.model_dump_json(indent=4))
+        assert lib.accepts(grammar, json.dumps(person.model_dump(mode="json"), ensure_ascii=False))
+    assert lib.accepts(grammar, json.dumps({"name": "🦩é🦩é"}))
+    assert not lib.accepts(grammar, json.dumps({"name": "🦩é🦩é!"}))
+    lib.c.grammar_free(grammar)
+
+
+def test_replies_to_a_pydantic_schema_are_valid(lib):
+    schema = Person.model_json_schema()
+    replies = lib.replies(schema, random.Random(3), 100)
+    assert len(replies) > 50
+    for reply in replies:
+        check(schema, json.loads(reply.decode()))
+
+
+def test_what_zod_writes(lib):
+    email = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+    properties = {
+        "email": {"type": "string", "format": "email", "pattern": email, "maxLength": 254},
+        "age": {"type": "integer", "minimum": -(2**53 - 1), "maximum": 2**53 - 1},
+        "again": {"$ref": "#/properties/age"},
+        "pair": {
+            "type": "array",
+            "items": [{"type": "boolean"}, {"$ref": "#/definitions/a~1b"}],
+            "additionalItems": False,
+        },
+        "map": {"type": "object", "propertyNames": {"type": "string"}, "additionalProperties": {"type": "number"}},
+        "maybe": {"anyOf": [{"not": {}}, {"type": "string", "format": "starts_with", "pattern": "^x.*"}]},
+    }
+    schema = {"$schema": "http://json-schema.org/draft-07/schema#", "type": "object", "properties": properties}
+    schema |= {"required": list(properties), "definitions": {"a/b": {"type": ["null", "string"]}}}
+    value = {"email": "a.b@example.org", "age": 3, "again": -7, "pair": [True, None], "map": {"k": 1.5}, "maybe": "xy"}
+    grammar = lib.compile(schema)
+    assert lib.accepts(grammar, json.dumps(value))
+    assert not lib.accepts(grammar, json.dumps(value | {"email": "a..b@example.org"}))
+    lib.c.grammar_free(grammar)
+    replies = lib.replies(schema, random.Random(4), 20)
+    assert replies
+    for reply in replies:
+        jsonschema.Draft7Validator(schema).validate(json.loads(reply.decode()))
+
+
+# ---- Tool calls ----
+
+NOTE = {
+    "text": {"type": "string", "minLength": 1, "maxLength": 30},
+    "tag": {"anyOf": [{"enum": ["a b", "1"]}, {"type": "null"}]},
+    "day": {"type": "string", "format": "date"},
+    "sizes": {"type": "array", "items": {"$ref": "#/$defs/N"}},
+}
+TOOLS = {
+    "note": {"properties": NOTE, "required": ["text"], "$defs": {"N": {"type": "integer", "minimum": 3}}},
+    "flag": {"properties": {"on": {"$ref": "#/$defs/N"}}, "required": ["on"], "$defs": {"N": {"type": "boolean"}}},
+    "now": None,
+}
+
+
+def read_calls(reply, syntax):
+    if syntax == CALLS_BARE:
+        call = json.loads(reply.decode())
+        yield call["name"], call["parameters"]
+        return
+    body = re.fullmatch(rb"\s*" + OPEN + b"\n(.*)\n" + CLOSE, reply, re.S)[1]
+    for text in map(bytes.decode, body.split(b"\n" + CLOSE + b"\n" + OPEN + b"\n")):
+        if syntax == CALLS_JSON:
+            yield json.loads(text)["name"], json.loads(text)["arguments"]
+            continue
+        name, rest = re.fullmatch(r"<function=(\w+)>\n(.*)</function>", text, re.S).groups()
+        pattern = re.compile(r"<parameter=(\w+)>\n(.*?)\n</parameter>\n", re.S)
+        assert not pattern.sub("", rest)
+        yield name, {k: v if k in ("text", "tag", "day") else json.loads(v) for k, v in pattern.findall(rest)}
+
+
+@pytest.mark.parametrize("syntax", [CALLS_JSON, CALLS_XML, CALLS_BARE])
+def test_calls_are_valid(lib, syntax):
+    tools = [{"type": "function", "function": {"name": name, "parameters": p}} for name, p in TOOLS.items()]
+    calls = [call for reply in lib.replies(tools, random.Random(5), 100, syntax) for call in read_calls(reply, syntax)]
+    for name, arguments in calls:
+        check(TOOLS[name] or {"const": {}}, arguments)
+    assert {name for name, _ in calls} == set(TOOLS)
+    assert {key for _, arguments in calls for key in arguments} == {*NOTE, "on"}
