@@ -576,6 +576,25 @@ static int possible_types(Compiler *c, const Demand *d, int depth) {
     return types & d->types;
 }
 
+// The rule for a parameter's value and closing tag. A string is raw text, unless the schema allows anything.
+// A reader takes the text for JSON if it is JSON of another allowed type, so no string may look like that.
+static int xml_value(Compiler *c, Demand d) {
+    Grammar *g = c->g;
+    int types = possible_types(c, &d, 0), end = literal(c, "\n" END_OF_PARAMETER, END);
+    if (!(types & STRINGS) || types == ALL) return grammar_call(g, inner_rule(c, d), end);
+    d.types &= ~STRINGS;
+    int json = grammar_call(g, inner_rule(c, d), end);
+    d.types = STRINGS;
+    d.spelling = AS_TEXT;
+    int text = inner_rule(c, d), lookalikes = NEVER;
+#define PADDING "^\\uFEFF?\\s*"
+    if (types & (INTEGERS | FRACTIONS))
+        lookalikes = grammar_regex(g, PADDING "-?\\d+(\\.\\d+)?([eE][-+]?\\d+)?\\s*$", false, end);
+    if (types & (ARRAYS | OBJECTS))
+        lookalikes = grammar_either(g, lookalikes, grammar_regex(g, PADDING "[{\\[]", false, end));
+    return grammar_either(g, json, lookalikes == NEVER ? text : grammar_intersect(g, text, lookalikes, true));
+}
+
 static int named_member(Compiler *c, const Demand *object, const char *name, int keys, int next) {
     Grammar *g = c->g;
     Demand d = property_demand(c, object, name);
@@ -585,13 +604,7 @@ static int named_member(Compiler *c, const Demand *object, const char *name, int
         return grammar_call(g, key, literal(c, ":", spaced(c, grammar_call(g, inner_rule(c, d), next))));
     if (keys != NEVER)
         grammar_refuse(g, "\"propertyNames\" is not supported for the parameters of XML calls");
-    int types = possible_types(c, &d, 0);
-    if (types & STRINGS && types != ALL) {
-        d.types = STRINGS;
-        d.spelling = AS_TEXT;  // its rule includes the closing tag
-    }
-    next = literal(c, d.spelling == AS_TEXT ? "\n" : "\n" END_OF_PARAMETER "\n", next);
-    return xml_name(c, "<parameter=", name, grammar_call(g, inner_rule(c, d), next));
+    return xml_name(c, "<parameter=", name, grammar_call(g, xml_value(c, d), literal(c, "\n", next)));
 }
 
 typedef ARRAY(const char *) Names;

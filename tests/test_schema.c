@@ -180,7 +180,7 @@ TEST(calls_are_spelt_in_each_syntax) {
 #define XML_CALL(name, text) CALL_OPEN "\n<function=" name ">\n" text "</function>\n" CALL_CLOSE
 #define PARAMETER(name, text) "<parameter=" name ">\n" text "\n</parameter>\n"
     static const char tools[] =
-        "[{'function':{'name':'f','parameters':{'properties':{'s':{'type':['string','null']},'n':{'type':'integer'}},"
+        "[{'function':{'name':'f','parameters':{'properties':{'s':{'type':['string','null']},'n':{'type':'integer'},'u':{'type':['string','integer','array'],'minimum':5}},"
         "'required':['s']}}},{'function':{'name':'g'}}]";
     static const struct {
         CallSyntax syntax;
@@ -195,6 +195,11 @@ TEST(calls_are_spelt_in_each_syntax) {
          XML_CALL("f", PARAMETER("s", "<a>\n'b</p") PARAMETER("n", "1")) "\n" XML_CALL("g", "")},
         {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "a<</parameter>"))},
         {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "") PARAMETER("n", "x"))},
+        {CALLS_XML, true, true, XML_CALL("f", PARAMETER("s", "") PARAMETER("u", "1 Main St"))},
+        {CALLS_XML, true, true, XML_CALL("f", PARAMETER("s", "") PARAMETER("u", "[1]"))},
+        {CALLS_XML, true, true, XML_CALL("f", PARAMETER("s", "") PARAMETER("u", "7"))},
+        {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "") PARAMETER("u", "1"))},  // read as a number
+        {CALLS_XML, true, false, XML_CALL("f", PARAMETER("s", "") PARAMETER("u", "[1"))},
         {CALLS_XML, true, false, XML_CALL("f", "")},
         {CALLS_BARE, true, true, "{'name': 'f', 'parameters': {'s': 'a'}}"},
         {CALLS_BARE, true, false, "{'name': 'g', 'parameters': {}}\n{'name': 'g', 'parameters': {}}"},

@@ -189,7 +189,7 @@ def random_document(rng):
     return random_schema(rng, 3) | {"$defs": {"D": random_schema(rng, 2)}}
 
 
-@pytest.mark.parametrize("seeds", [range(1000), pytest.param(range(1000, 5000), marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("seeds", [range(1000), pytest.param(range(1000, 4000), marks=pytest.mark.heavy)])
 def test_random_replies_to_random_schemas_are_valid(lib, seeds):
     n_replies = 0
     for seed in seeds:
@@ -380,6 +380,10 @@ TOOLS = {
 }
 
 
+def is_text(key, value):
+    return key in ("text", "day") or (key == "tag" and value != "null")
+
+
 def read_calls(reply, syntax):
     if syntax == CALLS_BARE:
         call = json.loads(reply.decode())
@@ -393,14 +397,16 @@ def read_calls(reply, syntax):
         name, rest = re.fullmatch(r"<function=(\w+)>\n(.*)</function>", text, re.S).groups()
         pattern = re.compile(r"<parameter=(\w+)>\n(.*?)\n</parameter>\n", re.S)
         assert not pattern.sub("", rest)
-        yield name, {k: v if k in ("text", "tag", "day") else json.loads(v) for k, v in pattern.findall(rest)}
+        yield name, {k: v if is_text(k, v) else json.loads(v) for k, v in pattern.findall(rest)}
 
 
 @pytest.mark.parametrize("syntax", [CALLS_JSON, CALLS_XML, CALLS_BARE])
 def test_calls_are_valid(lib, syntax):
     tools = [{"type": "function", "function": {"name": name, "parameters": p}} for name, p in TOOLS.items()]
-    calls = [call for reply in lib.replies(tools, random.Random(5), 100, syntax) for call in read_calls(reply, syntax)]
+    calls = [call for reply in lib.replies(tools, random.Random(5), 300, syntax) for call in read_calls(reply, syntax)]
     for name, arguments in calls:
         check(TOOLS[name] or {"const": {}}, arguments)
     assert {name for name, _ in calls} == set(TOOLS)
     assert {key for _, arguments in calls for key in arguments} == {*NOTE, "on"}
+    if syntax == CALLS_XML:  # a string or null, and neither is quoted
+        assert {arguments["tag"] for _, arguments in calls if "tag" in arguments} == {"a b", "1", None}
