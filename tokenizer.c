@@ -487,7 +487,7 @@ static Slice padded(Text *text) {
 }
 
 // Most pieces of a text are repeats, and those are merged only once.
-static inline void encode_piece(Encoder *e, Slice piece) {
+__attribute__((always_inline)) static inline void encode_piece(Encoder *e, Slice piece) {
     Slice tail = {piece.data + 8, MAX(piece.length, 8) - 8};
     uint64_t head;
     memcpy(&head, piece.data, 8);
@@ -662,6 +662,14 @@ static bool split(Encoder *e, int index, Slice text, bool first) {
 
 static bool run_step(Encoder *e, int index, Slice text, bool first) {
     const Step *step = &e->t->steps.items[index];
+    bool gapless = step->matcher && step->matcher != match_number && step->behavior == ISOLATED;
+    if (gapless && index + 1 == e->t->steps.count) {  // the common case, in a tight loop
+        for (const char *at = text.data, *end = at + text.length, *stop; at < end; at = stop) {
+            stop = step->matcher(step, at, end);
+            encode_piece(e, between(at, stop));
+        }
+        return true;
+    }
     if (step->kind == SPLIT) return split(e, index, text, first);
     Text *changed = &e->changed[index];
     text_truncate(changed, 0);

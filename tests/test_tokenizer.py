@@ -40,7 +40,10 @@ ATOMS = [
     *[token.content for token in ADDED],
 ]
 CODE = (ROOT / "lib" / "base.c").read_text()
-EDGES = ["", " ", "a", " a", "  a ", "▁a", "\u0301", "<think> a<think>a", "qword"]
+EDGES = ["", " ", "a", " a", "  a ", "▁a", "\u0301", "<think> a<think>a", "qword", "가\u11a7"]
+LOOK_ALIKES = "".join(
+    f" samestart{a}{b}" for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"
+)  # for the piece cache
 
 
 def mixture(seed, count):
@@ -141,7 +144,7 @@ def check_both_ways(folder, file, texts):
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_kind(tmp_path, kind):
     # A byte-level vocabulary that lacks bytes drops them, so both sides also decode broken characters.
-    check_both_ways(tmp_path, train(kind), [*EDGES, CODE + mixture(-1, 12000)])
+    check_both_ways(tmp_path, train(kind), [*EDGES, LOOK_ALIKES, CODE + mixture(-1, 12000)])
 
 
 def test_merges_spelt_as_strings_in_an_ascii_file(tmp_path):
