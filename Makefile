@@ -12,10 +12,10 @@ LIBS     := -pthread -lcjson -lpcre2-8 -lutf8proc -lm
 SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
 PYTHON   := .venv/bin/python
 
-SOURCES := $(filter-out main.c test_all.c,$(wildcard *.c lib/*.c api/*.c))
+SOURCES := $(filter-out main.c test_all.c,$(wildcard *.c lib/*.c api/*.c cli/*.c))
 OBJECTS := $(SOURCES:%.c=build/release/%.o)
 TESTS   := $(wildcard test_all.c tests/test_*.c) tests/runner.c
-ALL_C   := $(wildcard *.c *.h *.cu lib/*.[ch] api/*.[ch] tests/*.[ch] tests/*/*.[ch] tests/*/*.cc)
+ALL_C   := $(wildcard *.c *.h *.cu lib/*.[ch] api/*.[ch] cli/*.[ch] tests/*.[ch] tests/*/*.[ch] tests/*/*.cc)
 
 .PHONY: run test test-c test-sdk test-heavy test-all lint lint-c lint-python format clean
 .DELETE_ON_ERROR:

@@ -394,23 +394,12 @@ static bool read_quantization(Design *d, const cJSON *json, Error *error) {
            fail(error, "the FP8 block size is out of range");
 }
 
-static void merge_objects(cJSON *into, const cJSON *from) {
-    for (const cJSON *member = from->child; member; member = member->next) {
-        cJSON *old = json_get(into, member->string);
-        if (cJSON_IsObject(old) && cJSON_IsObject(member)) {
-            merge_objects(old, member);
-        } else {
-            json_set(into, member->string, cJSON_Duplicate(member, true));
-        }
-    }
-}
-
 static bool apply_overrides(cJSON *root, const char *text, Error *error) {
     cJSON *overrides = json_parse(text, strlen(text), error);
     bool ok = cJSON_IsObject(overrides) || fail(error, "--hf-overrides must be a JSON object");
-    if (ok) merge_objects(root, overrides);
+    if (ok) json_merge(root, overrides);
     if (ok && cJSON_IsObject(json_get(root, "text_config")))
-        merge_objects(json_get(root, "text_config"), overrides);
+        json_merge(json_get(root, "text_config"), overrides);
     cJSON_Delete(overrides);
     return ok;
 }

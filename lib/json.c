@@ -204,6 +204,17 @@ void json_set(cJSON *object, const char *name, cJSON *value) {
     cJSON_AddItemToObject(object, name, value);
 }
 
+void json_merge(cJSON *into, const cJSON *from) {
+    for (const cJSON *member = from->child; member; member = member->next) {
+        cJSON *old = json_get(into, member->string);
+        if (cJSON_IsObject(old) && cJSON_IsObject(member)) {
+            json_merge(old, member);
+        } else {
+            json_set(into, member->string, cJSON_Duplicate(member, true));
+        }
+    }
+}
+
 bool json_is_float(const cJSON *number) {
     if (number->valuestring) return strpbrk(number->valuestring, ".eE") != NULL;
     return number->valuedouble != floor(number->valuedouble) || fabs(number->valuedouble) > 0x1p53;

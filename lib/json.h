@@ -26,6 +26,7 @@ double json_number(const cJSON *object, const char *name, double otherwise);
 bool json_bool(const cJSON *object, const char *name, bool otherwise);
 // Adds the member, or replaces it. The object takes the value.
 void json_set(cJSON *object, const char *name, cJSON *value);
+void json_merge(cJSON *into, const cJSON *from);  // copies members; objects in both are merged in turn
 
 bool json_is_float(const cJSON *number);               // written with a point or an exponent
 bool json_integer(int64_t *out, const cJSON *number);  // exact in 64 bits; 2.0 counts as 2

@@ -1,0 +1,148 @@
+/* api.h: what the wire formats share. Each turns its JSON into one Query, and the Query's events into its
+ * JSON.
+ *
+ *   chat.c        messages -> a prompt, by the model's own template
+ *   query.c       OpenAI's fields -> a Request; then its events, one by one
+ *   openai.c      /v1/chat/completions, /v1/completions and the small routes
+ *   structured.c  response_format and forced tool calls -> a Constraint
+ *   metrics.c     /metrics */
+#ifndef PONDER_API_H
+#define PONDER_API_H
+
+#include "lib/calls.h"
+#include "lib/json.h"
+#include "ponder.h"
+
+// ---- Problems: the first one stands, so a reader of many fields need test only once, at the end ----
+
+typedef struct {
+    int status;  // HTTP's; 0 while all is well
+    char field[64];
+    const char *code;
+    Error error;
+} Problem;
+
+PRINTF_LIKE(4) void problem_set(Problem *p, int status, const char *field, const char *format, ...);
+#define refuse(p, ...) (problem_set(p, 400, __VA_ARGS__), false)
+
+// A member that is absent or null gives NULL, or `otherwise`. One of a wrong type or range is a problem.
+enum { JSON_BOOL = cJSON_True | cJSON_False };
+cJSON *field(Problem *p, const cJSON *object, const char *name, int types);
+bool field_bool(Problem *p, const cJSON *object, const char *name, bool otherwise);
+const char *field_string(Problem *p, const cJSON *object, const char *name, const char *otherwise);
+double field_number(Problem *p, const cJSON *object, const char *name, double otherwise, double least,
+                    double most);
+int field_int(Problem *p, const cJSON *object, const char *name, int otherwise, int least, int most);
+bool field_tokens(Tokens *out, Problem *p, const cJSON *list, const char *name);
+
+// ---- chat.c ----
+
+typedef struct Chat Chat;
+
+// `override` is a template or the name of its file, or NULL. `defaults` are variables for every request.
+Chat *chat_open(const char *folder, const Tokenizer *t, const char *override, const cJSON *defaults,
+                Error *error);
+// Renders a request's messages, tools and switches. Users' control tokens come out with a TOKEN_BREAK in
+// them.
+bool chat_render(Text *prompt, const Chat *chat, const cJSON *body, Problem *p);
+bool chat_encode(Tokens *ids, const Chat *chat, const cJSON *body, Problem *p);
+const char *chat_effort(const cJSON *body, Problem *p);  // in any of its spellings, or NULL
+CallSyntax chat_call_syntax(const Chat *chat);
+const char *chat_source(const Chat *chat);
+const cJSON *chat_variables(const Chat *chat);  // bos_token, eos_token and the like
+void chat_close(Chat *chat);
+
+// ---- The service, and one exchange with a client ----
+
+typedef struct {
+    Engine *engine;
+    Chat *chat;
+    const char *name, *root;  // of the model: for clients, and as the user gave it
+    const cJSON *defaults;    // for the fields that a request leaves out
+    bool force_usage, default_usage;
+    int log_level;      // 0 nothing, 1 a line for each request, 2 also its text, cut short, 3 all of its text
+    double keep_alive;  // seconds of silence after which a stream gets a comment; 0 for never
+} Service;
+
+// A handler reads `body` and writes `out`, or sets `problem`. The server sends whatever it finds on return.
+typedef struct Exchange Exchange;
+struct Exchange {
+    const Service *service;
+    const char *path;
+    cJSON *body;
+    Text out;
+    const char *content_type;  // JSON, unless the handler says otherwise
+    Problem problem;
+    bool streaming;                // `out` holds server-sent events, and may be flushed
+    bool (*flush)(Exchange *x);    // false if the client is gone. The first one commits to a 200
+    bool (*left)(void *exchange);  // has the client gone? Any thread may ask
+};
+
+typedef void Handler(Exchange *x);
+typedef void ErrorWriter(Text *out, const Problem *p, bool in_stream);
+
+// ---- query.c ----
+
+typedef struct {
+    Request request;
+    bool is_chat, stream, include_usage, continuous_usage;
+    bool hide_reasoning, hold_reasoning, named_tool;
+    bool echo, token_ids, ids_as_tokens, logprobs, prompt_logprobs;
+    char id[25];  // hex digits, for the reply's id
+    int64_t created;
+
+    ARRAY(Tokens) prompts;  // what the request points to
+    ARRAY(Slice) stops;
+    ARRAY(Candidate) biases;
+    ARRAY(Text) strings;
+    Tokens stop_ids;
+    void (*free_grammar)(void *grammar);
+
+    Job *job;
+    Usage usage;    // of the choices that have finished; each prompt counts once
+    Finish finish;  // of the latest of them
+    int n_finished;
+    double submitted, first_token, *times;  // (choices, 2): of each one's first and latest token
+    Text transcript;
+} Query;
+
+// These read x->body. On failure x->problem says why; call query_free either way.
+bool query_from_chat(Query *q, Exchange *x);
+bool query_from_completion(Query *q, Exchange *x);
+bool query_submit(Query *q, Exchange *x);
+// Flushes a stream before it waits. NULL at the end, or early: with x->problem set, or if the client left.
+const Event *query_next(Query *q, Exchange *x);
+bool query_succeeded(const Query *q);  // every choice came to a proper end
+void query_free(Query *q, Exchange *x);
+void random_hex(char out[25]);
+
+// ---- The other files ----
+
+bool structured_read(Query *q, Exchange *x,
+                     const cJSON *required_tools);  // those of which one must be called
+
+void metrics_count_token(double wait, bool is_first);
+void metrics_count_finish(const Event *finish, double submitted, double first_token);
+Handler serve_metrics;
+
+Handler serve_chat_completion, serve_completion, serve_models, serve_health, serve_version;
+Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;
+ErrorWriter write_openai_error;
+void write_token(Text *out, const Tokenizer *t, int id, bool as_id);  // as a JSON string
+void decode_ids(Text *out, const Tokenizer *t, const Tokens *ids, int first);
+
+// ---- server.c ----
+
+typedef struct {
+    const char *host, *api_key;
+    int port;
+    const cJSON *origins;  // web pages that may call the server; "*" is any
+    double timeout;        // seconds that a client may stall, in sending or in reading
+    int max_connections;
+} ServerOptions;
+
+int server_bind(const ServerOptions *options, Error *error);  // a socket, or -1
+bool server_run(int listener, const ServerOptions *options, const Service *service,
+                Error *error);  // until SIGTERM
+
+#endif
