@@ -1,4 +1,26 @@
-/* cpu.c: the operations of the forward pass, on a CPU. */
+/* cpu.c: the operations of the forward pass, on a CPU.
+ *
+ * Decode is bound by memory: it reads each weight once and does little with it. Prefill is bound by
+ * arithmetic. The same kernels serve both. Each computes a tile of outputs in registers, and the tile is as
+ * many tokens wide as there are tokens to hand.
+ *
+ * The same-bits rule: the order of the roundings that lead to an output depends on the model and on the
+ * token's position, and on nothing else. Tiles, tasks and threads only choose which outputs are computed
+ * together.
+ *
+ *   1. Memory and tasks
+ *   2. Rows              norms, softmax, the best few
+ *   3. Weights           widening, scales, int8
+ *   4. Tiles             the inner loops of a matrix product
+ *   5. Products          tiles -> panels -> threads
+ *   6. Experts
+ *   7. Attention
+ *   8. DeltaNet
+ *   9. The backend
+ *  10. The machine's limits
+ *
+ * lib/simd.h has the vectors, and lib/threads.h the pool. tests/plain.c has each operation as a bare formula.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -7,9 +29,15 @@
 #include "lib/threads.h"
 #include "ponder.h"
 
+// ---- 1. Memory and tasks ----------------------------------------------------
+
 #define ROUND_UP(n, unit) (CEIL_DIV(n, unit) * (unit))
 
-// ---- 1. Memory --------------------------------------------------------------
+enum {
+    LINE = 64,         // bytes in a line of the cache
+    AHEAD = 512,       // how many bytes before its use a weight is fetched
+    PAIR = 2 * LANES,  // kernels take two vectors at a time
+};
 
 typedef struct {
     void *data;
@@ -20,33 +48,11 @@ typedef struct {
     Backend backend;
     Pool *pool;
     ARRAY(Buffer) mappings;
-    const Batch *batch;
+    const Batch *batch;  // of the step that is running
     Summary *summaries;
-    Buffer floats, groups, products, choices, hidden, results, bundles, partials;
-    Buffer *scratch;  // one for each thread
+    Buffer quantized, routed, hidden, partials;  // temporary values that the threads share
+    Buffer *scratch;                             // and each thread's own
 } Cpu;
-
-// Room for temporary values. What the buffer held is lost.
-static void *reserve(Buffer *buffer, size_t bytes) {
-    if (bytes >= buffer->bytes) {
-        free(buffer->data);
-        *buffer = (Buffer){allocate(bytes + 64, 1), bytes + 1};
-    }
-    return (char *)buffer->data + -(uintptr_t)buffer->data % 64;
-}
-
-static void *cpu_allocate(Backend *b, size_t bytes) {
-    if (bytes > SIZE_MAX / 2) return NULL;
-    bytes += 2 * sizeof(Vec);  // attention reads whole vectors
-    void *data =
-        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (data == MAP_FAILED) return NULL;
-    madvise(data, bytes, MADV_NOHUGEPAGE);
-    PUSH(&((Cpu *)b)->mappings, (Buffer){data, bytes});
-    return data;
-}
-
-static float *row_of(Rows rows, int i) { return (float *)rows.data + (size_t)i * rows.width; }
 
 typedef struct {  // the arguments of an operation, for its tasks
     Cpu *cpu;
@@ -54,6 +60,43 @@ typedef struct {  // the arguments of an operation, for its tasks
     const void *weights;
     Pick pick;
 } Work;
+
+static float *row_of(Rows rows, int i) { return (float *)rows.data + (size_t)i * rows.width; }
+
+// Aligned room for temporary values. What the buffer held may be lost.
+static void *reserve(Buffer *buffer, size_t bytes) {
+    if (bytes + LINE > buffer->bytes) {
+        free(buffer->data);
+        *buffer = (Buffer){allocate(bytes + LINE, 1), bytes + LINE};
+    }
+    return (char *)buffer->data + -(uintptr_t)buffer->data % LINE;
+}
+
+static void *cpu_allocate(Backend *b, size_t bytes) {
+    if (bytes > SIZE_MAX / 2) return NULL;
+    bytes += PAIR * sizeof(uint16_t);  // attention reads whole pairs of vectors, past the end of an odd head
+    void *data =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (data == MAP_FAILED) return NULL;
+    madvise(data, bytes,
+            MADV_NOHUGEPAGE);  // or one token would make megabytes of each layer's cache resident
+    PUSH(&((Cpu *)b)->mappings, (Buffer){data, bytes});
+    return data;
+}
+
+// A tile's sums stay in registers only if its size is a constant. This compiles `call` once for each value of
+// the constant N up to TILE_TOKENS, and runs the one where N is n.
+#define WITH_CONSTANT_N(n, call)                                                             \
+    do {                                                                                     \
+        CASE(1, n, call)                                                                     \
+        CASE(2, n, call) CASE(3, n, call) CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) \
+            CASE(7, n, call) CASE(8, n, call)                                                \
+    } while (0)
+#define CASE(value, n, call)                        \
+    if ((value) <= TILE_TOKENS && (n) == (value)) { \
+        enum { N = (value) };                       \
+        (call);                                     \
+    }
 
 // ---- 2. Rows ----------------------------------------------------------------
 
@@ -102,276 +145,426 @@ static void find_best(Candidate *best, int k, const float *x, int n) {
 
 static void norm_task(void *context, int i, int thread) {
     (void)thread;
-    const Work *job = context;
-    const Batch *batch = job->cpu->batch;
-    int from = job->pick == OUTPUT_ROWS   ? batch->outputs[i]
-               : job->pick == SOURCE_ROWS ? batch->sources[i]
-                                          : i;
-    rms_norm(row_of(job->out, i), row_of(job->in, from), job->weights, job->in.width,
-             job->cpu->backend.config.norm_epsilon);
+    const Work *work = context;
+    const Batch *batch = work->cpu->batch;
+    int from = work->pick == OUTPUT_ROWS   ? batch->outputs[i]
+               : work->pick == SOURCE_ROWS ? batch->sources[i]
+                                           : i;
+    rms_norm(row_of(work->out, i), row_of(work->in, from), work->weights, work->in.width,
+             work->cpu->backend.config.norm_epsilon);
 }
 
 static void cpu_norm(Backend *b, Rows out, Rows x, const float *weight, Pick pick) {
-    Work job = {(Cpu *)b, out, x, .weights = weight, .pick = pick};
-    pool_run(job.cpu->pool, out.count, norm_task, &job);
+    Work work = {(Cpu *)b, out, x, .weights = weight, .pick = pick};
+    pool_run(work.cpu->pool, out.count, norm_task, &work);
 }
 
 static void summary_task(void *context, int i, int thread) {
     (void)thread;
-    const Work *job = context;
-    Summary *summary = &job->cpu->summaries[i];
-    find_best(summary->best, N_BEST, row_of(job->in, i), job->in.width);
+    const Work *work = context;
+    Summary *summary = &work->cpu->summaries[i];
+    find_best(summary->best, N_BEST, row_of(work->in, i), work->in.width);
     float top = summary->best[0].value;
-    summary->log_sum = top + logf(sum_of_exponentials(NULL, row_of(job->in, i), job->in.width, top));
+    summary->log_sum = top + logf(sum_of_exponentials(NULL, row_of(work->in, i), work->in.width, top));
 }
 
 static void cpu_summarize(Backend *b, Rows logits) {
-    Work job = {(Cpu *)b, .in = logits};
-    pool_run(job.cpu->pool, logits.count, summary_task, &job);
+    Work work = {(Cpu *)b, .in = logits};
+    pool_run(work.cpu->pool, logits.count, summary_task, &work);
 }
 
 // ---- 3. Weights -------------------------------------------------------------
+// Float weights stay in the checkpoint's file as they are, and are widened to float32 as they are used.
+// Int8 weights are made at load, and their inputs are rounded to int8 too, so that one instruction does four
+// products in each lane. Both have a scale for each GROUP of columns.
 
-enum { GROUP = 64 };
+enum { GROUP = 64, QUADS = GROUP / 4 };
 
-typedef struct {  // GROUP columns of LANES rows
-    Ints quads[GROUP / 4];
+typedef struct {  // GROUP columns of a strip of LANES rows. Each lane is a row
+    Ints quads[QUADS];
     Vec scales;
 } WeightGroup;
 
-typedef struct {
-    int8_t values[GROUP];
+typedef struct {  // GROUP values of one row
+    int32_t quads[QUADS];
     float scale;
-    int32_t offset;
-} InputGroup;
+    int32_t offset;  // cancels what QUAD_OFFSET adds to a dot product with these
+} Group;
 
-static const float *scales_of_row(const Matrix *w, int row) {
-    return w->scales + (size_t)(row / w->block_rows) * CEIL_DIV(w->cols, w->block_cols);
+// Half 0 or 1 of the PAIR values at `from`. FP8 comes out at 1/256 of its value: see `gain`.
+INLINE Vec load_half(const char *from, int half, Type type) {
+    if (type == FP8) return load_fp8(from, half);
+    from += half * LANES * type_size(type);
+    return type == BF16 ? load_bf16(from) : type == F16 ? load_f16(from) : load(from);
 }
 
-static float weight_at(const Matrix *w, int row, int col) {
-    if (w->type == INT8) {
-        const WeightGroup *group =
-            (const WeightGroup *)w->data + (size_t)(row / LANES) * CEIL_DIV(w->cols, GROUP) + col / GROUP;
-        const uint8_t *quad = (const uint8_t *)&group->quads[col % GROUP / 4] + row % LANES * 4;
-        return (int8_t)(quad[col % 4] - QUAD_OFFSET) * group->scales[row % LANES];
-    }
-    float value = float_at(w->data, w->type, (size_t)row * w->cols + col);
-    return w->scales ? value * scales_of_row(w, row)[col / w->block_cols] : value;
-}
+static float gain(const Matrix *w) { return w->type == FP8 ? 256 : 1; }
+static size_t row_bytes(const Matrix *w) { return w->cols * type_size(w->type); }
 
-static bool is_regular(const Matrix *w) {
-    if (w->type == INT8 || w->cols % LANES) return false;
-    return w->type == FP8 ? w->scales && w->block_cols % LANES == 0 : !w->scales;
-}
-
-INLINE Vec load_weights(const char *at, Type type, float scale) {
-    if (type == FP8) return load_fp8(at) * (256 * scale);
-    return type == BF16 ? load_bf16(at) : type == F16 ? load_f16(at) : load(at);
-}
-
-static void widen_row(float *out, const Matrix *w, int row) {
-    if (!is_regular(w)) {
-        for (int c = 0; c < w->cols; c++) out[c] = weight_at(w, row, c);
-        return;
-    }
+// Columns [start, start + n) of a row, without their scales; then zeros up to a whole PAIR.
+static void widen(float *out, const Matrix *w, int row, int start, int n) {
     const Type type = w->type;
-    const char *data = (const char *)w->data + (size_t)row * w->cols * type_size(type);
-    const int block = type == FP8 ? w->block_cols : w->cols;
-    for (int start = 0; start < w->cols; start += block) {
-        float scale = type == FP8 ? scales_of_row(w, row)[start / block] : 1;
-        for (int c = start, end = MIN(start + block, w->cols); c < end; c += LANES)
-            store(out + c, load_weights(data + c * type_size(type), type, scale));
+    const size_t size = type_size(type), ahead = 4 * row_bytes(w);
+    const char *from = (const char *)w->data + row * row_bytes(w) + start * size;
+    int c = 0;
+    for (; c + PAIR <= n; c += PAIR) {
+        __builtin_prefetch(from + c * size + ahead, 0, 2);
+        Vec low = load_half(from + c * size, 0, type), high = load_half(from + c * size, 1, type);
+        store(out + c, low), store(out + c + LANES, high);
+    }
+    for (; c < ROUND_UP(n, PAIR); c++) out[c] = c < n ? float_at(from, type, c) / gain(w) : 0;
+}
+
+// out = x times the scales of the same columns of that row.
+static void apply_scales(float *out, const float *x, const Matrix *w, int row, int start, int n) {
+    const float *scales = w->scales + (size_t)(row / w->block_rows) * CEIL_DIV(w->cols, w->block_cols);
+    for (int c = 0, block = start / w->block_cols; c < n; block++) {
+        const int end = MIN(n, (block + 1) * w->block_cols - start);
+        const float scale = scales[block] * gain(w);
+        for (; c + LANES <= end; c += LANES) store(out + c, load(x + c) * scale);
+        for (; c < end; c++) out[c] = x[c] * scale;
     }
 }
 
-static InputGroup quantize(const float *x, int n) {
-    InputGroup group = {0};
-    n = MIN(n, GROUP);
-    uint32_t top = 0;
-    for (int i = 0; i < n; i++) top = MAX(top, float_bits(x[i]) & 0x7fffffff);
-    group.scale = float_from_bits(top) / 127;
-    if (!isnormal(group.scale)) return group;
-    for (int i = 0; i < n; i++) {
-        group.values[i] = (int8_t)rintf(x[i] * (1 / group.scale));
-        group.offset -= QUAD_OFFSET * group.values[i];
-    }
-    return group;
+static const WeightGroup *strip_of(const Matrix *w, int row) {
+    return (const WeightGroup *)w->data + (size_t)(row / LANES) * CEIL_DIV(w->cols, GROUP);
 }
 
-static void quantize_task(void *context, int strip, int thread) {
-    const Work *job = context;
-    const Matrix *w = job->weights;
+// A row's true values, in `buffer`.
+static const float *unpack_row(Buffer *buffer, const Matrix *w, int row) {
+    float *out = reserve(buffer, ROUND_UP(w->cols, PAIR) * sizeof(float));
+    if (w->type == INT8) {
+        for (int c = 0; c < w->cols; c++) {
+            const WeightGroup *group = strip_of(w, row) + c / GROUP;
+            int byte = group->quads[c % GROUP / 4][row % LANES] >> c % 4 * 8;
+            out[c] = (int8_t)(byte ^ QUAD_OFFSET) * group->scales[row % LANES];
+        }
+    } else {
+        widen(out, w, row, 0, w->cols);
+        if (w->scales) apply_scales(out, out, w, row, 0, w->cols);
+    }
+    return out;
+}
+
+// Rounds the first GROUP of n values, so that the largest becomes 127. A NaN lives on in the scale.
+static void quantize(Group *out, const float *from, int n) {
+    float x[GROUP];
+    for (int i = 0; i < GROUP; i += LANES) store(x + i, load_some(from + i, n - i, 0));
+    int32_t top = 0, sum = 0;
+    for (int i = 0; i < GROUP; i++) top = MAX(top, (int32_t)(float_bits(x[i]) & 0x7fffffff));
+    const float scale = float_from_bits(top) / 127, inverse = isnormal(scale) ? 1 / scale : 0;
+    int8_t bytes[GROUP];
+    for (int i = 0; i < GROUP; i++) {
+        bytes[i] =
+            (int8_t)float_bits(x[i] * inverse + 0x1.8p23f);  // the sum's low bits are the nearest integer
+        sum += bytes[i];
+    }
+    memcpy(out->quads, bytes, GROUP);
+    out->scale = scale, out->offset = -QUAD_OFFSET * sum;
+}
+
+static void quantize_strip_task(void *context, int strip, int thread) {
+    const Work *work = context;
+    const Matrix *w = work->weights;
     const int n_groups = CEIL_DIV(w->cols, GROUP);
-    WeightGroup *out = (WeightGroup *)job->out.data + (size_t)strip * n_groups;
-    float *row = reserve(&job->cpu->scratch[thread], w->cols * sizeof(float));
-    for (int r = 0; r < MIN(LANES, w->rows - strip * LANES); r++) {
-        widen_row(row, w, strip * LANES + r);
+    WeightGroup *out = (WeightGroup *)work->out.data + (size_t)strip * n_groups;
+    for (int lane = 0; lane < MIN(LANES, w->rows - strip * LANES); lane++) {
+        const float *row = unpack_row(&work->cpu->scratch[thread], w, strip * LANES + lane);
         for (int g = 0; g < n_groups; g++) {
-            InputGroup group = quantize(row + g * GROUP, w->cols - g * GROUP);
-            for (int i = 0; i < GROUP; i++)
-                ((uint8_t *)&out[g].quads[i / 4])[4 * r + i % 4] = group.values[i] + QUAD_OFFSET;
-            out[g].scales[r] = group.scale;
+            Group group;
+            quantize(&group, row + g * GROUP, w->cols - g * GROUP);
+            for (int i = 0; i < QUADS; i++)
+                out[g].quads[i][lane] = group.quads[i] ^ QUAD_OFFSET * 0x01010101u;
+            out[g].scales[lane] = group.scale;
         }
     }
 }
 
 static bool cpu_load(Backend *b, Matrix *w, bool int8, Error *error) {
+    if (w->type == FP8 && !w->scales) return fail(error, "an FP8 matrix has no scales");
     if (!int8 || w->type == INT8) return true;
     const int strips = CEIL_DIV(w->rows, LANES);
-    size_t bytes = (size_t)strips * CEIL_DIV(w->cols, GROUP) * sizeof(WeightGroup);
-    Work job = {(Cpu *)b, .out.data = cpu_allocate(b, bytes), .weights = w};
-    if (!job.out.data) return fail(error, "out of memory for %zu bytes of int8 weights", bytes);
-    madvise(job.out.data, bytes, MADV_HUGEPAGE);
-    pool_run(job.cpu->pool, strips, quantize_task, &job);
-    *w = (Matrix){INT8, w->rows, w->cols, 1, GROUP, job.out.data, NULL, w->bias};
+    const size_t bytes = (size_t)strips * CEIL_DIV(w->cols, GROUP) * sizeof(WeightGroup);
+    Work work = {(Cpu *)b, .out.data = cpu_allocate(b, bytes), .weights = w};
+    if (!work.out.data) return fail(error, "out of memory for %zu bytes of int8 weights", bytes);
+    madvise(work.out.data, bytes, MADV_HUGEPAGE);
+    pool_run(work.cpu->pool, strips, quantize_strip_task, &work);
+    *w = (Matrix){INT8, w->rows, w->cols, 1, GROUP, work.out.data, NULL, w->bias};
     return true;
 }
 
 static void embed_task(void *context, int t, int thread) {
-    (void)thread;
-    const Work *job = context;
-    widen_row(row_of(job->out, t), job->weights, job->cpu->batch->tokens[t].id);
+    const Work *work = context;
+    const float *row = unpack_row(&work->cpu->scratch[thread], work->weights, work->cpu->batch->tokens[t].id);
+    memcpy(row_of(work->out, t), row, work->out.width * sizeof(float));
 }
 
 static void cpu_embed(Backend *b, Rows x, const Matrix *table) {
-    Work job = {(Cpu *)b, x, .weights = table};
-    pool_run(job.cpu->pool, x.count, embed_task, &job);
+    Work work = {(Cpu *)b, x, .weights = table};
+    pool_run(work.cpu->pool, x.count, embed_task, &work);
 }
 
-// ---- 4. Matrix products -----------------------------------------------------
+// ---- 4. Tiles ---------------------------------------------------------------
+// In plain C, a product of float weights is this, with `lanes` a vector:
+//
+//     for each token t, row r and STRETCH of columns:
+//         lanes = 0
+//         for each column c of the stretch: lanes[c % LANES] += w[r][c] * x[t][c]
+//         sums[t][r] += the sum of the lanes
+//
+// That loads two vectors for each multiplication. A tile does R rows and N tokens at once, and loads R + N
+// vectors for R N multiplications. No output can tell the difference.
 
-enum { PANEL = 48, TILE_ROWS = 4, TILE_TOKENS = REGISTERS == 32 ? 6 : 3 };
+enum {
+    STRETCH = 1024,               // columns. A tile's inputs for so many stay in the first cache
+    PANEL = 8 * LANES,            // the most rows in a task. Widened, a stretch of them stays in the second
+    SUMS = PANEL + LANES,         // the width of sums[t], with room for a last tile that overhangs
+    TILE_TOKENS = REGISTERS / 4,  // the largest N
+    MOST_ROWS = 8,                // the largest R
+};
 
-typedef struct {
+typedef struct {  // the operands of a column of tiles
+    Type type;
+    int rows, cols;  // cols is a multiple of PAIR
+    const char *weights;
+    size_t row_bytes;
+    const float *x;  // (N, x_stride)
+    size_t x_stride;
+    const float *next_x;  // the inputs after these, to fetch meanwhile
+    size_t next_stride;
+} Operands;
+
+INLINE void float_tile(float *sums, int step, const char *const *w, const float *x, size_t x_stride,
+                       const float *next_x, int start, int end, Type type, int R, int N) {
+    const int halves = type == FP8 ? 2 : 1;
+    Vec lanes[REGISTERS];  // (N, R)
+    UNROLL for (int i = 0; i < N * R; i++) lanes[i] = splat(0);
+    for (size_t c = start, size = type_size(type); c < (size_t)end; c += halves * LANES) {
+        if (type == F32) {
+            __builtin_prefetch(next_x + c, 0, 2);
+        } else {
+            UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(w[r] + c * size + AHEAD);
+        }
+        UNROLL for (int half = 0; half < halves; half++) {
+            Vec weights[MOST_ROWS];
+            UNROLL for (int r = 0; r < R; r++) weights[r] = load_half(w[r] + c * size, half, type);
+            UNROLL for (int t = 0; t < N; t++) {
+                Vec input = load(x + t * x_stride + c + half * LANES);
+                KEEP_IN_REGISTER(input);
+                UNROLL for (int r = 0; r < R; r++) lanes[t * R + r] =
+                    multiply_add(weights[r], input, lanes[t * R + r]);
+            }
+        }
+    }
+    sum_each(lanes, N * R);
+    float totals[REGISTERS];
+    UNROLL for (int i = 0; i < N * R; i += LANES) store(totals + i, lanes[i / LANES]);
+    UNROLL for (int i = 0; i < N * R; i++) sums[i / R * SUMS + i % R * step] += totals[i];
+}
+
+// A tile's rows lie `step` apart, so that each runs on into a row of the next tile: a core reads R long
+// streams faster than it reads one.
+INLINE void float_tiles(float *sums, const Operands *o, Type type, int N) {
+    const int R = N == 1 ? TILE_TOKENS : N <= TILE_TOKENS / 2 ? 4 : 3, step = CEIL_DIV(o->rows, R);
+    for (int i = 0; i < step; i++) {
+        const char *w[MOST_ROWS];
+        UNROLL for (int r = 0; r < R; r++) w[r] = o->weights + MIN(i + r * step, o->rows - 1) * o->row_bytes;
+        const float *next_x = o->next_x + i % N * o->next_stride;
+        for (int c = 0; c < o->cols; c += STRETCH)
+            float_tile(sums + i, step, w, o->x, o->x_stride, next_x, c, MIN(c + STRETCH, o->cols), type, R,
+                       N);
+    }
+}
+
+static void float_kernel(float *sums, const Operands *o, int n) {
+    if (o->type == F32) WITH_CONSTANT_N(n, float_tiles(sums, o, F32, N));
+    if (o->type == F16) WITH_CONSTANT_N(n, float_tiles(sums, o, F16, N));
+    if (o->type == BF16) WITH_CONSTANT_N(n, float_tiles(sums, o, BF16, N));
+    if (o->type == FP8) WITH_CONSTANT_N(n, float_tiles(sums, o, FP8, N));
+}
+
+// For int8, in plain C: sums[t][r] += (the integer dot product of a group) * both its scales, group by group.
+// A tile is R strips by N tokens. Each lane is a row of its own, so no sum crosses lanes.
+INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t n_groups, int R, int N) {
+    for (size_t g = 0; g < n_groups; g++, w++, x++) {
+        Ints dots[REGISTERS];  // (N, R)
+        UNROLL for (int i = 0; i < N * R; i++) dots[i] = (Ints){0} + x[i / R * n_groups].offset;
+        _Pragma("GCC unroll 1") for (int q = 0; q < QUADS; q++) {
+            UNROLL for (int r = 0; r < R; r++)
+                __builtin_prefetch((const char *)&w[r * n_groups].quads[q] + AHEAD);
+            UNROLL for (int t = 0; t < N; t++) {
+                const Ints input = (Ints){0} + x[t * n_groups].quads[q];
+                UNROLL for (int r = 0; r < R; r++) dots[t * R + r] =
+                    dot_quads(dots[t * R + r], w[r * n_groups].quads[q], input);
+            }
+        }
+        UNROLL for (int i = 0; i < N * R; i++) {
+            float *sum = sums + i / R * SUMS + i % R * LANES;
+            Vec scales = w[i % R * n_groups].scales * x[i / R * n_groups].scale;
+            store(sum, multiply_add(__builtin_convertvector(dots[i], Vec), scales, load(sum)));
+        }
+    }
+}
+
+INLINE void int8_tiles(float *sums, const WeightGroup *w, int strips, const Group *x, size_t n_groups,
+                       int N) {
+    const int R = (N <= 2 ? 8 : N <= 6 ? 4 : 2) * REGISTERS / 32;
+    int s = 0;
+    for (; s + R <= strips; s += R) int8_tile(sums + s * LANES, w + s * n_groups, x, n_groups, R, N);
+    for (; s < strips; s++) int8_tile(sums + s * LANES, w + s * n_groups, x, n_groups, 1, N);
+}
+
+// ---- 5. Products ------------------------------------------------------------
+// A task is a panel of a matrix's rows, against all the tokens.
+
+typedef struct {  // out = W in; or, with `up`, silu(W in) * (up in)
     const Matrix *w, *up;
     int first, count;  // its rows of the input
-    float *out;
+    float *out;        // where the first of them goes
     int first_task;
 } Product;
 
-typedef struct {
+typedef struct {  // products that run as one loop
     Cpu *cpu;
     Rows in;
-    const int *picks;
-    int n_inputs, out_width;
-    bool add;
+    int out_width;
+    bool add;  // to what `out` holds
     Product *products;
-    int n_products;
-    float *floats;
-    InputGroup *groups;
+    int n_products, panel;
+    Group *groups;  // `in` as int8, if a matrix wants it so
 } Matmul;
 
-static int padded(int cols) { return ROUND_UP(cols, 32) + 16; }
+// Where a matrix's scales cost least. If all the rows of a panel share theirs, it is on the inputs.
+typedef enum { NO_SCALES, ON_INPUTS, ON_SUMS, ON_WEIGHTS } Scaling;
 
-static void prepare_task(void *context, int i, int thread) {
-    (void)thread;
-    const Matmul *m = context;
-    const int K = m->in.width, n_groups = CEIL_DIV(K, GROUP);
-    const float *x = row_of(m->in, m->picks ? m->picks[i] : i);
-    if (m->floats)
-        for (int c = 0; c < K; c += LANES)
-            store(m->floats + (size_t)i * padded(K) + c, load_some(x + c, K - c, 0));
-    if (m->groups)
-        for (int g = 0; g < n_groups; g++)
-            m->groups[(size_t)i * n_groups + g] = quantize(x + g * GROUP, K - g * GROUP);
+static Scaling scaling_of(const Matrix *w) {
+    if (!w->scales) return NO_SCALES;
+    if (w->block_cols >= w->cols) return ON_SUMS;
+    return w->block_rows % PANEL == 0 ? ON_INPUTS : ON_WEIGHTS;
 }
 
-INLINE void float_tile(float *sums, const float *w, const float *x, int K, int n) {
-    Vec sum[TILE_TOKENS][TILE_ROWS] = {0};
-    const size_t stride = padded(K);
-    for (int c = 0; c < K; c += LANES) {
-        UNROLL for (int t = 0; t < n; t++) {
-            UNROLL for (int r = 0; r < TILE_ROWS; r++) sum[t][r] =
-                multiply_add(load(w + r * stride + c), load(x + t * stride + c), sum[t][r]);
-        }
+// Copies n tokens' inputs to `staged`, scaled if need be, and with zeros up to a whole PAIR.
+static void stage_inputs(Operands *o, float *staged, int n, const Matrix *w, int row, int start, int cols) {
+    for (int t = 0; t < n; t++) {
+        float *to = staged + t * o->cols;
+        store(to + o->cols - PAIR, splat(0)), store(to + o->cols - LANES, splat(0));
+        if (scaling_of(w) == ON_INPUTS)
+            apply_scales(to, o->x + t * o->x_stride, w, row, start, cols);
+        else
+            memcpy(to, o->x + t * o->x_stride, cols * sizeof(float));
     }
-    UNROLL for (int t = 0; t < n; t++) {
-        UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[t * PANEL + r] = sum_lanes(sum[t][r]);
-    }
+    o->x = staged, o->x_stride = o->cols;
 }
 
-static void panel_sums(float *sums, float *panel, const Matmul *m, const Product *p, const Matrix *w,
-                       int row) {
-    const int K = w->cols, rows = MIN(PANEL, w->rows - row), n_groups = CEIL_DIV(K, GROUP);
-    if (w->type == INT8) {
-        for (int r = 0; r < rows; r += LANES)
-            for (int t = 0; t < p->count; t++) {
-                const WeightGroup *wg = (const WeightGroup *)w->data + (size_t)(row + r) / LANES * n_groups;
-                const InputGroup *x = m->groups + (size_t)(p->first + t) * n_groups;
-                Vec sum = {0};
-                for (int g = 0; g < n_groups; g++) {
-                    Ints dot = (Ints){0} + x[g].offset;
-                    for (int i = 0; i < GROUP / 4; i++) {
-                        int32_t quad;
-                        memcpy(&quad, x[g].values + 4 * i, 4);
-                        dot = dot_quads(dot, wg[g].quads[i], (Ints){0} + quad);
-                    }
-                    sum = multiply_add(__builtin_convertvector(dot, Vec), wg[g].scales * x[g].scale, sum);
-                }
-                store(sums + t * PANEL + r, sum);
+// A few tokens read the weights where they lie. For many, it pays to widen a stretch of the panel once.
+static void float_sums(float *sums, float *room, const Matrix *w, int row, int rows, const float *x,
+                       int count) {
+    const Scaling scaling = scaling_of(w);
+    const int few = (w->type == FP8 ? 2 : 4) * TILE_TOKENS;
+    const bool in_place = count <= few && w->cols % PAIR == 0 && scaling != ON_WEIGHTS;
+    const int length = in_place ? w->cols : STRETCH;
+    for (int start = 0; start < w->cols; start += length) {
+        const int cols = MIN(length, w->cols - start), whole = ROUND_UP(cols, PAIR);
+        Operands o = {w->type,      rows,
+                      whole,        (const char *)w->data + row * row_bytes(w),
+                      row_bytes(w), .next_stride = w->cols};
+        if (!in_place) {
+            for (int r = 0; r < rows; r++) {
+                widen(room + r * whole, w, row + r, start, cols);
+                if (scaling == ON_WEIGHTS)
+                    apply_scales(room + r * whole, room + r * whole, w, row + r, start, cols);
             }
-    } else {
-        for (int r = 0; r < rows; r++) {
-            store(panel + r * padded(K) + K / LANES * LANES, splat(0));
-            widen_row(panel + r * padded(K), w, row + r);
+            o.type = F32, o.weights = (const char *)room, o.row_bytes = whole * sizeof(float);
         }
-        for (int t = 0, n; t < p->count; t += n) {
-            const float *x = m->floats + (size_t)(p->first + t) * padded(K);
-            n = p->count - t >= TILE_TOKENS ? TILE_TOKENS : 1;
-            for (int r = 0; r < rows; r += TILE_ROWS)
-                if (n == 1)
-                    float_tile(sums + t * PANEL + r, panel + r * padded(K), x, K, 1);
-                else
-                    float_tile(sums + t * PANEL + r, panel + r * padded(K), x, K, TILE_TOKENS);
+        for (int t = 0, n; t < count; t += n) {
+            n = MIN(TILE_TOKENS, count - t);
+            o.x = x + (size_t)t * w->cols + start, o.x_stride = w->cols, o.next_x = o.x + n * o.x_stride;
+            if (scaling == ON_INPUTS || cols < whole)
+                stage_inputs(&o, room + PANEL * STRETCH, n, w, row, start, cols);
+            float_kernel(sums + t * SUMS, &o, n);
         }
     }
-    if (w->bias)
-        for (int t = 0; t < p->count; t++)
-            for (int r = 0; r < rows; r++) sums[t * PANEL + r] += w->bias[row + r];
+    for (int r = 0; r < rows && scaling == ON_SUMS; r++) {
+        const float scale = w->scales[(row + r) / w->block_rows] * gain(w);
+        for (int t = 0; t < count; t++) sums[t * SUMS + r] *= scale;
+    }
+}
+
+static void int8_sums(float *sums, const Matrix *w, int row, int rows, const Group *x, int count) {
+    const size_t n_groups = CEIL_DIV(w->cols, GROUP);
+    const int most = count <= TILE_TOKENS ? TILE_TOKENS : MIN(6, TILE_TOKENS);
+    for (int t = 0; t < count; t += most)
+        WITH_CONSTANT_N(MIN(most, count - t),
+                        int8_tiles(sums + t * SUMS, strip_of(w, row), CEIL_DIV(rows, LANES), x + t * n_groups,
+                                   n_groups, N));
+}
+
+// sums (count, SUMS) = those rows of w times the product's inputs, plus the bias.
+static void panel_sums(float *sums, float *room, const Matmul *m, const Product *p, const Matrix *w, int row,
+                       int rows) {
+    memset(sums, 0, sizeof(float) * p->count * SUMS);
+    if (w->type == INT8)
+        int8_sums(sums, w, row, rows, m->groups + (size_t)p->first * CEIL_DIV(w->cols, GROUP), p->count);
+    else
+        float_sums(sums, room, w, row, rows, row_of(m->in, p->first), p->count);
+    for (int t = 0; t < p->count && w->bias; t++)
+        for (int r = 0; r < rows; r++) sums[t * SUMS + r] += w->bias[row + r];
 }
 
 static void product_task(void *context, int task, int thread) {
     const Matmul *m = context;
     const Product *p = m->products + m->n_products - 1;
     while (p->first_task > task) p--;
-    const int row = (task - p->first_task) * PANEL, rows = MIN(PANEL, p->w->rows - row);
-    float *sums =
-        reserve(&m->cpu->scratch[thread], (2 * p->count + padded(p->w->cols)) * sizeof(float) * PANEL);
-    float *ups = sums + p->count * PANEL, *panel = ups + p->count * PANEL;
-    panel_sums(sums, panel, m, p, p->w, row);
-    if (p->up) panel_sums(ups, panel, m, p, p->up, row);
+    const int row = (task - p->first_task) * m->panel, rows = MIN(m->panel, p->w->rows - row);
+    const size_t floats = 2 * p->count * SUMS + PANEL * STRETCH + TILE_TOKENS * (p->w->cols + PAIR);
+    float *sums = reserve(&m->cpu->scratch[thread], floats * sizeof(float));
+    float *ups = sums + p->count * SUMS, *room = ups + p->count * SUMS;
+    panel_sums(sums, room, m, p, p->w, row, rows);
+    if (p->up) panel_sums(ups, room, m, p, p->up, row, rows);
     for (int t = 0; t < p->count; t++)
         for (int r = 0; r < rows; r += LANES) {
             float *out = p->out + (size_t)t * m->out_width + row + r;
-            Vec y = load(sums + t * PANEL + r);
-            if (p->up) y = silu(y) * load(ups + t * PANEL + r);
+            Vec y = load(sums + t * SUMS + r);
+            if (p->up) y = silu(y) * load(ups + t * SUMS + r);
             store_some(out, rows - r, m->add ? y + load_some(out, rows - r, 0) : y);
         }
 }
 
-static void multiply(Matmul *m) {
-    Cpu *cpu = m->cpu;
-    int tasks = 0;
-    for (Product *p = m->products; p < m->products + m->n_products; p++) {
-        p->first_task = tasks;
-        tasks += CEIL_DIV(p->w->rows, PANEL);
-        const Matrix *up = p->up ? p->up : p->w;
-        if (p->w->type == INT8 || up->type == INT8)
-            m->groups =
-                reserve(&cpu->groups, sizeof(InputGroup) * m->n_inputs * CEIL_DIV(m->in.width, GROUP));
-        if (p->w->type != INT8 || up->type != INT8)
-            m->floats = reserve(&cpu->floats, sizeof(float) * m->n_inputs * padded(m->in.width));
+static void quantize_input_task(void *context, int t, int thread) {
+    (void)thread;
+    const Matmul *m = context;
+    Group *out = m->groups + (size_t)t * CEIL_DIV(m->in.width, GROUP);
+    for (int c = 0; c < m->in.width; c += GROUP) quantize(out++, row_of(m->in, t) + c, m->in.width - c);
+}
+
+static void multiply(Matmul m) {
+    Pool *pool = m.cpu->pool;
+    const Product *end = m.products + m.n_products;
+    int rows = 0, tasks = 0;
+    bool int8 = false;
+    for (const Product *p = m.products; p < end; p++) {
+        rows += p->w->rows;
+        int8 |= p->w->type == INT8 || (p->up && p->up->type == INT8);
     }
-    pool_run(cpu->pool, m->n_inputs, prepare_task, m);
-    if (m->n_inputs) pool_run(cpu->pool, tasks, product_task, m);
+    if (int8) {
+        m.groups = reserve(&m.cpu->quantized, sizeof(Group) * m.in.count * CEIL_DIV(m.in.width, GROUP));
+        pool_run(pool, m.in.count, quantize_input_task, &m);
+    }
+    for (m.panel = PANEL; m.panel > LANES && rows < 4 * pool_size(pool) * m.panel;)
+        m.panel /= 2;  // work for all
+    for (Product *p = m.products; p < end; p++) {
+        p->first_task = tasks;
+        tasks += p->count ? CEIL_DIV(p->w->rows, m.panel) : 0;
+    }
+    pool_run(pool, tasks, product_task, &m);
 }
 
 static void linear(Backend *b, Rows out, Rows in, const Linear *w, bool add) {
     Product products[COUNT(w->part)];
     for (int i = 0, column = 0; i < w->n_parts; column += w->part[i++].rows)
         products[i] = (Product){&w->part[i], .count = out.count, .out = row_of(out, 0) + column};
-    multiply(&(Matmul){(Cpu *)b, in, NULL, out.count, out.width, add, products, .n_products = w->n_parts});
+    in.count = out.count;
+    multiply((Matmul){(Cpu *)b, in, out.width, add, products, .n_products = w->n_parts});
 }
 
 static void cpu_matmul(Backend *b, Rows out, Rows in, const Linear *w) { linear(b, out, in, w, false); }
@@ -379,46 +572,88 @@ static void cpu_matmul_add(Backend *b, Rows x, Rows in, const Linear *w) { linea
 
 static void cpu_matmul_gated(Backend *b, Rows out, Rows in, const Linear *gate_up) {
     Product product = {&gate_up->part[0], &gate_up->part[1], .count = out.count, .out = out.data};
-    multiply(&(Matmul){(Cpu *)b, in, NULL, out.count, out.width, false, &product, .n_products = 1});
+    in.count = out.count;
+    multiply((Matmul){(Cpu *)b, in, out.width, false, &product, .n_products = 1});
 }
 
-// ---- 5. Experts -------------------------------------------------------------
+// ---- 6. Experts -------------------------------------------------------------
+// Each token's input is copied once for each expert that it chose, and the copies are sorted by expert. So an
+// expert is read once in a step, or not at all. A token adds up its results in the order of its own choices.
+
+typedef struct {
+    Rows x, in, routed;  // routed (T k, C): the copies; later, the experts' results
+    int k;
+    const Candidate *choices;  // (T, k): an expert and its weight
+    int *places;               // (T, k): the row of `routed`
+} Routing;
+
+static void gather_task(void *context, int t, int thread) {
+    (void)thread;
+    const Routing *r = context;
+    for (int i = t * r->k; i < (t + 1) * r->k; i++)
+        memcpy(row_of(r->routed, r->places[i]), row_of(r->in, t), r->in.width * sizeof(float));
+}
+
+static void combine_task(void *context, int t, int thread) {
+    (void)thread;
+    const Routing *r = context;
+    float *x = row_of(r->x, t);
+    for (int i = t * r->k; i < (t + 1) * r->k; i++) {
+        const float *result = row_of(r->routed, r->places[i]), weight = r->choices[i].value;
+        for (int c = 0; c < r->x.width; c++) x[c] += weight * result[c];
+    }
+}
+
+// x += the weighted sum of each token's k choices among E experts of one size.
+static void run_experts(Cpu *cpu, Rows x, Rows in, const Mlp *mlps, int E, const Candidate *choices, int k) {
+    const int n = x.count * k, C = x.width, I = mlps->down.part[0].cols;
+    Rows routed = {reserve(&cpu->routed, sizeof(float) * n * C), F32, n, C};
+    Rows hidden = {reserve(&cpu->hidden, sizeof(float) * n * I), F32, n, I};
+    Routing routing = {x, in, routed, k, choices, allocate(n, sizeof(int))};
+    Product *ups = allocate(2 * E, sizeof(Product)), *downs = ups + E;
+    for (int i = 0; i < n; i++) routing.places[i] = ups[choices[i].id].count++;
+    for (int e = 0, first = 0; e < E; first += ups[e++].count) {
+        const Matrix *gate_up = mlps[e].gate_up.part;
+        ups[e] = (Product){gate_up, gate_up + 1, first, ups[e].count, .out = row_of(hidden, first)};
+        downs[e] = (Product){mlps[e].down.part, NULL, first, ups[e].count, .out = row_of(routed, first)};
+    }
+    for (int i = 0; i < n; i++) routing.places[i] += ups[choices[i].id].first;
+    pool_run(cpu->pool, x.count, gather_task, &routing);
+    multiply((Matmul){cpu, routed, I, false, ups, .n_products = E});
+    multiply((Matmul){cpu, hidden, C, false, downs, .n_products = E});
+    pool_run(cpu->pool, x.count, combine_task, &routing);
+    free(routing.places), free(ups);
+}
+
+static void choose_experts(Candidate *choices, const float *scores, const Config *c) {
+    find_best(choices, c->top_experts, scores, c->n_experts);
+    float top = choices[0].value, all = sum_of_exponentials(NULL, scores, c->n_experts, top), chosen = 0;
+    for (int i = 0; i < c->top_experts; i++) chosen += choices[i].value = expf(choices[i].value - top) / all;
+    for (int i = 0; i < c->top_experts && c->normalize_top; i++) choices[i].value /= chosen;
+}
 
 static void cpu_experts(Backend *b, Rows x, Rows in, Rows scores, const Experts *w) {
-    Cpu *cpu = (Cpu *)b;
-    const Config *c = &b->config;
-    const int E = c->n_experts, k = c->top_experts;
-    Candidate *best = allocate((size_t)x.count * (k + 1), sizeof *best);
-    int *picks = allocate(x.count, sizeof *picks);
-    float *weights = allocate(x.count, sizeof *weights);
-    for (int t = 0; t < x.count; t++) {
-        Candidate *mine = best + t * (k + 1);
-        find_best(mine, k, row_of(scores, t), E);
-        float top = mine[0].value, all = sum_of_exponentials(NULL, row_of(scores, t), E, top), chosen = 0;
-        for (int i = 0; i < k; i++) chosen += mine[i].value = expf(mine[i].value - top) / all;
-        for (int i = 0; i < k && c->normalize_top; i++) mine[i].value /= chosen;
-        mine[k] =
-            c->shared_hidden ? (Candidate){E, 1 / (1 + expf(-row_of(scores, t)[E]))} : (Candidate){-1, 0};
+    const int E = b->config.n_experts, k = b->config.top_experts;
+    Candidate *choices = allocate((size_t)x.count * k, sizeof *choices);
+    for (int t = 0; t < x.count; t++) choose_experts(choices + t * k, row_of(scores, t), &b->config);
+    run_experts((Cpu *)b, x, in, w->mlps, E, choices, k);
+    if (b->config.shared_hidden) {
+        for (int t = 0; t < x.count; t++) choices[t] = (Candidate){0, 1 / (1 + expf(-row_of(scores, t)[E]))};
+        run_experts((Cpu *)b, x, in, w->mlps + E, 1, choices, 1);
     }
-    for (int e = 0; e <= E; e++) {
-        int n = 0;
-        for (int i = 0; i < x.count * (k + 1); i++)
-            if (best[i].id == e) picks[n] = i / (k + 1), weights[n++] = best[i].value;
-        if (!n) continue;
-        const Mlp *mlp = &w->mlps[e];
-        const int I = mlp->down.part[0].cols;
-        Rows hidden = {reserve(&cpu->hidden, sizeof(float) * n * I), F32, n, I};
-        Rows y = {reserve(&cpu->results, sizeof(float) * n * x.width), F32, n, x.width};
-        Product product = {&mlp->gate_up.part[0], &mlp->gate_up.part[1], .count = n, .out = hidden.data};
-        multiply(&(Matmul){cpu, in, picks, n, I, false, &product, .n_products = 1});
-        cpu_matmul(b, y, hidden, &mlp->down);
-        for (int i = 0; i < n; i++)
-            for (int j = 0; j < x.width; j++) row_of(x, picks[i])[j] += weights[i] * row_of(y, i)[j];
-    }
-    free(best), free(picks), free(weights);
+    free(choices);
 }
 
-// ---- 6. Attention -----------------------------------------------------------
+// ---- 7. Attention -----------------------------------------------------------
+// A page holds a head's keys as (D, PAGE_TOKENS) and its values as (PAGE_TOKENS, D). So both halves of
+// attention are weighted sums of rows: the scores of a page, by the query; then the output, by the softmax.
+//
+// The past is cut into segments at fixed positions. Each gives a partial softmax, and the partials are merged
+// in order. So the threads can share out one token's long past, and get the bits that one thread would.
+
+enum { SEGMENT = 16 * PAGE_TOKENS, BUNDLE_QUERIES = 64 };
+
+static int query_stride(const Config *c) { return (c->gated_attention ? 2 : 1) * c->head_size; }
 
 static size_t page_offset(const Config *c, const Span *span, int position, int kv_head) {
     return ((size_t)span->pages[position / PAGE_TOKENS] * c->kv_heads + kv_head) * PAGE_TOKENS * c->head_size;
@@ -433,146 +668,354 @@ static void norm_and_rotate(float *head, const float *weight, const float *rotat
     }
 }
 
-static void rotate_task(void *context, int t, int thread) {
-    (void)thread;
-    const Work *job = context;
-    const Config *c = &job->cpu->backend.config;
-    const Batch *batch = job->cpu->batch;
-    const Attention *w = job->weights;
-    const Token *token = &batch->tokens[t];
-    const int D = c->head_size, q_stride = c->gated_attention ? 2 * D : D,
-              slot = token->position % PAGE_TOKENS;
-    const float *rotation = batch->rotations + (size_t)t * c->rotated;
-    float *q = row_of(job->out, t);
-    for (int h = 0; h < c->heads; h++) norm_and_rotate(q + h * q_stride, w->q_norm, rotation, c);
-    for (int g = 0; g < c->kv_heads; g++) {
-        float *k = q + c->heads * q_stride + g * D, *v = k + c->kv_heads * D;
-        size_t page = page_offset(c, &batch->spans[token->span], token->position, g);
-        norm_and_rotate(k, w->k_norm, rotation, c);
-        for (int d = 0; d < D; d++) {
-            w->keys[page + d * PAGE_TOKENS + slot] = to_f16(k[d]);
-            w->values[page + slot * D + d] = to_f16(v[d]);
-        }
+static void store_in_cache(uint16_t *to, int stride, const float *x, int n) {
+    for (int i = 0; i < n; i += LANES) {
+        uint16_t halves[LANES];
+        Vec v = load_some(x + i, n - i, 0);
+        store_f16(halves, -larger(-larger(v, splat(-65504)), splat(-65504)));  // clamped, as to_f16 does it
+        for (int j = 0; j < MIN(LANES, n - i); j++) to[(i + j) * stride] = halves[j];
     }
+}
+
+// One key-value head of one token, with its queries.
+static void rotate_task(void *context, int task, int thread) {
+    (void)thread;
+    const Work *work = context;
+    const Config *c = &work->cpu->backend.config;
+    const Batch *batch = work->cpu->batch;
+    const Attention *w = work->weights;
+    const int g = task / work->out.count, t = task % work->out.count, D = c->head_size;
+    const int group = c->heads / c->kv_heads, position = batch->tokens[t].position;
+    const float *rotation = batch->rotations + (size_t)t * c->rotated;
+    float *q = row_of(work->out, t), *k = q + c->heads * query_stride(c) + g * D, *v = k + c->kv_heads * D;
+    for (int h = g * group; h < (g + 1) * group; h++)
+        norm_and_rotate(q + h * query_stride(c), w->q_norm, rotation, c);
+    norm_and_rotate(k, w->k_norm, rotation, c);
+    const size_t page = page_offset(c, &batch->spans[batch->tokens[t].span], position, g);
+    store_in_cache(w->keys + page + position % PAGE_TOKENS, PAGE_TOKENS, k, D);
+    store_in_cache(w->values + page + position % PAGE_TOKENS * D, 1, v, D);
 }
 
 static void cpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
-    Work job = {(Cpu *)b, qkv, .weights = w};
-    pool_run(job.cpu->pool, qkv.count, rotate_task, &job);
+    Work work = {(Cpu *)b, qkv, .weights = w};
+    pool_run(work.cpu->pool, qkv.count * b->config.kv_heads, rotate_task, &work);
 }
 
-static void attend_task(void *context, int task, int thread) {
-    const Work *job = context;
-    const Config *c = &job->cpu->backend.config;
-    const Attention *w = job->weights;
-    const int t = task / c->heads, h = task % c->heads, g = h / (c->heads / c->kv_heads), D = c->head_size;
-    const Token *token = &job->cpu->batch->tokens[t];
-    const Span *span = &job->cpu->batch->spans[token->span];
-    const int n = token->position + 1;
-    const float *q = row_of(job->in, t) + h * (c->gated_attention ? 2 * D : D);
-    float *scores = reserve(&job->cpu->scratch[thread], sizeof(float) * ROUND_UP(n, 1024));
-    for (int p = 0; p < n; p += LANES) {
-        const uint16_t *keys = w->keys + page_offset(c, span, p, g) + p % PAGE_TOKENS;
-        Vec sum = {0};
-        for (int d = 0; d < D; d++) sum = multiply_add(splat(q[d]), load_f16(keys + d * PAGE_TOKENS), sum);
-        store(scores + p, sum / sqrtf(D));
+typedef struct {  // out[q][j] += the sum over i of weights[q][i] * rows[i][j]
+    float *out;
+    const float *weights;
+    int out_stride, weights_stride;
+    const uint16_t *rows, *next;  // (n, width); and as many to fetch meanwhile
+    int n, width;
+} Mix;
+
+INLINE void mix_tiles(const Mix *m, int N) {
+    const uint16_t *next = m->next;
+    for (int j = 0; j < m->width; j += PAIR) {
+        Vec sums[TILE_TOKENS][2];
+        UNROLL for (int i = 0; i < 2 * N; i++) sums[i / 2][i % 2] =
+            load(m->out + i / 2 * m->out_stride + j + i % 2 * LANES);
+        const uint16_t *row = m->rows + j;
+        for (int i = 0; i < m->n; i++, row += m->width, next += PAIR) {
+            __builtin_prefetch(next, 0, 3);
+            const Vec low = load_f16(row), high = load_f16(row + LANES);
+            UNROLL for (int q = 0; q < N; q++) {
+                const Vec weight = splat(m->weights[q * m->weights_stride + i]);
+                sums[q][0] = multiply_add(weight, low, sums[q][0]);
+                sums[q][1] = multiply_add(weight, high, sums[q][1]);
+            }
+        }
+        UNROLL for (int i = 0; i < 2 * N; i++)
+            store(m->out + i / 2 * m->out_stride + j + i % 2 * LANES, sums[i / 2][i % 2]);
     }
-    float total = sum_of_exponentials(scores, scores, n, largest(scores, n));
-    for (int d = 0; d < D; d += LANES) {
-        Vec sum = {0};
-        for (int p = 0; p < n; p++)
-            sum =
-                multiply_add(splat(scores[p]),
-                             load_f16(w->values + page_offset(c, span, p, g) + p % PAGE_TOKENS * D + d), sum);
-        if (c->gated_attention) sum *= sigmoid(load_some(q + D + d, D - d, 0));
-        store_some(row_of(job->out, t) + h * D + d, D - d, sum / total);
+}
+
+static void mix(Mix m, int n_queries) { WITH_CONSTANT_N(n_queries, mix_tiles(&m, N)); }
+
+// Queries that read the same keys: all the heads of one group, for some consecutive tokens of a span.
+typedef struct {
+    const Span *span;
+    int kv_head, first_token, n_queries;  // query i is head i % group of token first_token + i / group
+} Bundle;
+
+typedef struct {
+    Work work;
+    const Config *config;
+    ARRAY(Bundle) bundles;
+    int group, most_queries, most_segments;
+    int width;  // of a partial: D sums, not yet divided; padding; the largest score; the sum of the weights
+    float *partials;  // (bundles, most_segments, most_queries, width), or NULL if each bundle makes its own
+} Attend;
+
+static int length_seen(const Attend *a, const Bundle *b, int i) {
+    return a->work.cpu->batch->tokens[b->first_token + i / a->group].position + 1;
+}
+
+static const float *query_of(const Attend *a, const Bundle *b, int i) {
+    return row_of(a->work.in, b->first_token + i / a->group) +
+           (b->kv_head * a->group + i % a->group) * query_stride(a->config);
+}
+
+// Adds the values of positions [from, to), weighed by shares (n, SEGMENT), to n partials.
+static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Bundle *b,
+                       int from, int to) {
+    const uint16_t *values = ((const Attention *)a->work.weights)->values;
+    const int D = a->config->head_size;
+    for (int p = from, end; p < to; p = end) {
+        end = MIN(to, ROUND_UP(p + 1, PAGE_TOKENS));
+        const uint16_t *rows = values + page_offset(a->config, b->span, p, b->kv_head) + p % PAGE_TOKENS * D;
+        const uint16_t *next = values + page_offset(a->config, b->span, MIN(end, to - 1), b->kv_head);
+        mix((Mix){partials, shares + p % SEGMENT, a->width, SEGMENT, rows, next, end - p, D}, n);
+    }
+}
+
+// The partials of queries [first, first + n) over the segment that begins at `start`. A position that a query
+// may not see is left out, not given a weight of 0: it may hold NaN.
+static void attend_tile(float *partials, float *room, const Attend *a, const Bundle *b, int first, int n,
+                        int start) {
+    const Attention *w = a->work.weights;
+    const int D = a->config->head_size;
+    float *scores = room, *queries = room + TILE_TOKENS * SEGMENT;
+    int ends[TILE_TOKENS] = {0};
+    for (int i = 0; i < n; i++) {
+        const float *q = query_of(a, b, first + i), scale = 1 / sqrtf(D);
+        for (int d = 0; d < D; d++) queries[i * D + d] = q[d] * scale;
+        ends[i] = MAX(start, MIN(start + SEGMENT, length_seen(a, b, first + i)));
+    }
+    memset(scores, 0, sizeof(float) * n * SEGMENT);
+    memset(partials, 0, sizeof(float) * n * a->width);
+    for (int p = start; p < ends[n - 1]; p += PAGE_TOKENS) {
+        const uint16_t *keys = w->keys + page_offset(a->config, b->span, p, b->kv_head);
+        const uint16_t *next = p + PAGE_TOKENS < ends[n - 1]
+                                   ? w->keys + page_offset(a->config, b->span, p + PAGE_TOKENS, b->kv_head)
+                                   : w->values + page_offset(a->config, b->span, start, b->kv_head);
+        mix((Mix){scores + p - start, queries, SEGMENT, D, keys, next, D, PAGE_TOKENS}, n);
+    }
+    for (int i = 0; i < n; i++) {
+        float *row = scores + i * SEGMENT, *tail = partials + (i + 1) * a->width - 2;
+        tail[0] = largest(row, ends[i] - start);
+        tail[1] = sum_of_exponentials(row, row, ends[i] - start, tail[0]);
+    }
+    mix_values(partials, scores, n, a, b, start, ends[0]);  // what they all see; then the rest, one by one
+    for (int i = 1; i < n; i++)
+        mix_values(partials + i * a->width, scores + i * SEGMENT, 1, a, b, ends[0], ends[i]);
+}
+
+static void attend_segment(float *partials, float *room, const Attend *a, const Bundle *b, int segment) {
+    for (int i = 0; i < b->n_queries; i += TILE_TOKENS)
+        attend_tile(partials + i * a->width, room, a, b, i, MIN(TILE_TOKENS, b->n_queries - i),
+                    segment * SEGMENT);
+}
+
+static void merge_partial(float *total, const float *next, int width) {
+    const float top = fmaxf(total[width - 2], next[width - 2]);
+    const float old_share = expf(total[width - 2] - top), new_share = expf(next[width - 2] - top);
+    for (int d = 0; d < width; d += LANES)
+        store(total + d, load(total + d) * old_share + load(next + d) * new_share);
+    total[width - 2] = top;
+}
+
+// Room for two segments' partials, then for a tile's scores and queries.
+static float *attention_room(const Attend *a, int thread) {
+    size_t floats = 2 * a->most_queries * a->width + TILE_TOKENS * (SEGMENT + a->config->head_size);
+    return reserve(&a->work.cpu->scratch[thread], floats * sizeof(float));
+}
+
+static void segment_task(void *context, int task, int thread) {
+    const Attend *a = context;
+    const Bundle *b = &a->bundles.items[task / a->most_segments];
+    const int segment = task % a->most_segments;
+    if (segment * SEGMENT < length_seen(a, b, b->n_queries - 1))
+        attend_segment(a->partials + (size_t)task * a->most_queries * a->width, attention_room(a, thread), a,
+                       b, segment);
+}
+
+static void bundle_task(void *context, int task, int thread) {
+    const Attend *a = context;
+    const Bundle *b = &a->bundles.items[task];
+    const size_t size = a->most_queries * a->width;
+    float *totals = attention_room(a, thread);
+    for (int s = 0; s * SEGMENT < length_seen(a, b, b->n_queries - 1); s++) {
+        float *partials = a->partials ? a->partials + (task * a->most_segments + s) * size : totals + size;
+        if (!a->partials) attend_segment(partials, totals + 2 * size, a, b, s);
+        if (s == 0) memcpy(totals, partials, sizeof(float) * b->n_queries * a->width);
+        for (int i = 0; i < b->n_queries && s > 0; i++)
+            if (s * SEGMENT < length_seen(a, b, i))
+                merge_partial(totals + i * a->width, partials + i * a->width, a->width);
+    }
+    for (int i = 0, D = a->config->head_size; i < b->n_queries; i++) {
+        const float *total = totals + i * a->width, *gate = query_of(a, b, i) + D;
+        float *out =
+            row_of(a->work.out, b->first_token + i / a->group) + (b->kv_head * a->group + i % a->group) * D;
+        for (int d = 0; d < D; d += LANES) {
+            Vec v = load(total + d) * (1 / total[a->width - 1]);
+            store_some(out + d, D - d,
+                       a->config->gated_attention ? v * sigmoid(load_some(gate + d, D - d, 0)) : v);
+        }
     }
 }
 
 static void cpu_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
-    Work job = {(Cpu *)b, out, qkv, .weights = w};
-    pool_run(job.cpu->pool, out.count * b->config.heads, attend_task, &job);
+    Cpu *cpu = (Cpu *)b;
+    const Config *c = &b->config;
+    Attend a = {{cpu, out, qkv, .weights = w},
+                c,
+                .group = c->heads / c->kv_heads,
+                .width = ROUND_UP(c->head_size, PAIR) + LANES};
+    const int tokens = CEIL_DIV(BUNDLE_QUERIES, a.group);
+    for (int g = 0; g < c->kv_heads; g++)
+        for (const Span *span = cpu->batch->spans; span < cpu->batch->spans + cpu->batch->n_spans; span++)
+            for (int t = 0; t < span->count; t += tokens) {
+                Bundle bundle = {span, g, span->first + t, MIN(tokens, span->count - t) * a.group};
+                a.most_queries = MAX(a.most_queries, bundle.n_queries);
+                a.most_segments =
+                    MAX(a.most_segments, CEIL_DIV(length_seen(&a, &bundle, bundle.n_queries - 1), SEGMENT));
+                PUSH(&a.bundles, bundle);
+            }
+    if (out.count <= 8 && a.most_segments > 1) {  // too few bundles to keep the threads busy
+        const int tasks = a.bundles.count * a.most_segments;
+        a.partials = reserve(&cpu->partials, sizeof(float) * tasks * a.most_queries * a.width);
+        pool_run(cpu->pool, tasks, segment_task, &a);
+    }
+    pool_run(cpu->pool, a.bundles.count, bundle_task, &a);
+    free(a.bundles.items);
 }
 
-// ---- 7. DeltaNet ------------------------------------------------------------
+// ---- 8. DeltaNet ------------------------------------------------------------
+// Tokens follow one another, so the threads share out channels and heads instead.
 
-static void convolve_task(void *context, int s, int thread) {
-    const Work *job = context;
-    const DeltaNet *w = job->weights;
-    const Batch *batch = job->cpu->batch;
-    const Span *span = &batch->spans[s];
-    const int M = job->out.width, past = job->cpu->backend.config.conv_taps - 1;
-    const size_t size = (size_t)past * M;
-    float *window = reserve(&job->cpu->scratch[thread], (size + M) * sizeof(float));
-    for (size_t i = 0; i < size; i++)
-        window[i] = span->state == NO_SLOT ? 0 : w->windows[span->state * size + i];
+enum { CONV_CHANNELS = 512, STATE_VECTORS = 4, STATE_COLUMNS = STATE_VECTORS * LANES };
+
+// The convolution's input at token t, from that channel on. Before the span, it is in the saved window.
+static const float *conv_input(const Work *work, const Span *span, int t, int channel) {
+    static const float zeros[CONV_CHANNELS];
+    const size_t past = work->cpu->backend.config.conv_taps - 1;
+    if (t >= span->first) return row_of(work->in, t) + channel;
+    if (span->state == NO_SLOT) return zeros;
+    const float *windows = ((const DeltaNet *)work->weights)->windows;
+    return windows + ((span->state + 1) * past - (span->first - t)) * work->out.width + channel;
+}
+
+static void convolve_task(void *context, int task, int thread) {
+    (void)thread;
+    const Work *work = context;
+    const DeltaNet *w = work->weights;
+    const Batch *batch = work->cpu->batch;
+    const Span *span = &batch->spans[task % batch->n_spans];
+    const int M = work->out.width, past = work->cpu->backend.config.conv_taps - 1;
+    const int channel = task / batch->n_spans * CONV_CHANNELS, n = MIN(CONV_CHANNELS, M - channel);
     for (int t = span->first; t < span->first + span->count; t++) {
-        memcpy(window + size, row_of(job->in, t), M * sizeof(float));
-        for (int i = 0; i < M; i += LANES) {
-            Vec sum = {0};
-            for (int j = 0; j <= past; j++)
-                sum = multiply_add(load_some(w->conv + j * M + i, M - i, 0),
-                                   load_some(window + j * M + i, M - i, 0), sum);
-            store_some(row_of(job->out, t) + i, M - i, silu(sum));
+        float sums[CONV_CHANNELS] = {0};
+        for (int j = 0; j <= past; j++) {
+            const float *tap = w->conv + j * M + channel,
+                        *input = conv_input(work, span, t - past + j, channel);
+            for (int i = 0; i < n; i++) sums[i] += tap[i] * input[i];
         }
-        memmove(window, window + M, size * sizeof(float));
-        if (batch->tokens[t].save != NO_SLOT)
-            memcpy(w->windows + batch->tokens[t].save * size, window, size * sizeof(float));
+        for (int i = 0; i < n; i += LANES)
+            store_some(row_of(work->out, t) + channel + i, n - i, silu(load(sums + i)));
+        const int save = batch->tokens[t].save;
+        for (int j = 0; j < past && save != NO_SLOT; j++)
+            memcpy(w->windows + ((size_t)save * past + j) * M + channel,
+                   conv_input(work, span, t + 1 - past + j, channel), n * sizeof(float));
     }
 }
 
 static void cpu_convolve(Backend *b, Rows mixed, Rows projected, const DeltaNet *w) {
-    Work job = {(Cpu *)b, mixed, projected, .weights = w};
-    pool_run(job.cpu->pool, job.cpu->batch->n_spans, convolve_task, &job);
+    Work work = {(Cpu *)b, mixed, projected, .weights = w};
+    pool_run(work.cpu->pool, work.cpu->batch->n_spans * CEIL_DIV(mixed.width, CONV_CHANNELS), convolve_task,
+             &work);
 }
 
-static void delta_task(void *context, int task, int thread) {
-    const Work *job = context;
-    const Config *c = &job->cpu->backend.config;
-    const DeltaNet *w = job->weights;
-    const Batch *batch = job->cpu->batch;
-    const int Hk = c->key_heads, Hv = c->value_heads, Dk = c->key_size, Dv = c->value_size, h = task % Hv;
-    const Span *span = &batch->spans[task / Hv];
-    const size_t size = (size_t)Dk * Dv;
-    float *S = reserve(&job->cpu->scratch[thread], size * sizeof(float));
-    for (size_t i = 0; i < size; i++)
-        S[i] = span->state == NO_SLOT ? 0 : w->states[((size_t)span->state * Hv + h) * size + i];
-    for (int t = span->first; t < span->first + span->count; t++) {
-        const float *q = row_of(job->in, t) + h / (Hv / Hk) * Dk, *k = q + Hk * Dk,
-                    *v = row_of(job->in, t) + 2 * Hk * Dk + h * Dv;
-        const float *z = row_of(job->extra, t) + job->in.width, *a = z + Hv * Dv, *b = a + Hv;
-        float dt = a[h] + w->dt_bias[h], beta = 1 / (1 + expf(-b[h]));
-        float decay = expf(-expf(w->a_log[h]) * (dt > 20 ? dt : log1pf(expf(dt))));
-        float k_scale = 1 / sqrtf(sum_of_squares(k, Dk) + 1e-6f),
-              q_scale = 1 / sqrtf((sum_of_squares(q, Dk) + 1e-6f) * Dk);
-        float *o = row_of(job->out, t) + h * Dv;
-        for (int j = 0; j < Dv; j += LANES) {
-            Vec recalled = {0}, sum = {0};
-            for (int i = 0; i < Dk; i++)
-                recalled = multiply_add(splat(k[i]), load_some(S + i * Dv + j, Dv - j, 0), recalled);
-            Vec delta = (load_some(v + j, Dv - j, 0) - recalled * (decay * k_scale)) * (beta * k_scale);
-            for (int i = 0; i < Dk; i++) {
-                Vec s = multiply_add(splat(k[i]), delta, load_some(S + i * Dv + j, Dv - j, 0) * decay);
-                store_some(S + i * Dv + j, Dv - j, s);
-                sum = multiply_add(splat(q[i]), s, sum);
-            }
-            store_some(o + j, Dv - j, sum * q_scale);
+typedef struct {  // one token, for one value head
+    const float *q, *k, *v, *z;
+    float q_scale, k_scale;  // they give q and k their lengths
+    float decay, beta;
+} Delta;
+
+static Delta delta_of(const Work *work, int t, int h) {
+    const Config *c = &work->cpu->backend.config;
+    const DeltaNet *w = work->weights;
+    const int Hk = c->key_heads, Hv = c->value_heads, Dk = c->key_size, Dv = c->value_size;
+    const float *mixed = row_of(work->in, t), *q = mixed + h / (Hv / Hk) * Dk, *k = q + Hk * Dk;
+    const float *z = row_of(work->extra, t) + work->in.width, *a = z + Hv * Dv, *b = a + Hv;
+    const float dt = a[h] + w->dt_bias[h], softplus = dt > 20 ? dt : log1pf(expf(dt));
+    return (Delta){q,
+                   k,
+                   mixed + 2 * Hk * Dk + h * Dv,
+                   z + h * Dv,
+                   .q_scale = 1 / sqrtf((sum_of_squares(q, Dk) + 1e-6f) * Dk),
+                   .k_scale = 1 / sqrtf(sum_of_squares(k, Dk) + 1e-6f),
+                   .decay = expf(-expf(w->a_log[h]) * softplus),
+                   .beta = 1 / (1 + expf(-b[h]))};
+}
+
+// S = decay S; S += k beta (v - S'k)'; o = S'q; for the n columns that S holds, from `column` on.
+static void delta_step(float *o, Vec (*S)[STATE_VECTORS], Delta d, int Dk, int column, int n) {
+    Vec recalled[STATE_VECTORS] = {0}, change[STATE_VECTORS], sums[STATE_VECTORS] = {0};
+    for (int i = 0; i < Dk; i++) {
+        UNROLL for (int j = 0; j < STATE_VECTORS; j++) recalled[j] =
+            multiply_add(splat(d.k[i]), S[i][j], recalled[j]);
+    }
+    UNROLL for (int j = 0; j < STATE_VECTORS; j++) {
+        Vec v = load_some(d.v + column + j * LANES, n - j * LANES, 0);
+        change[j] = (v - recalled[j] * (d.decay * d.k_scale)) * (d.beta * d.k_scale);
+    }
+    for (int i = 0; i < Dk; i++) {
+        const Vec k = splat(d.k[i]), q = splat(d.q[i]);
+        UNROLL for (int j = 0; j < STATE_VECTORS; j++) {
+            S[i][j] = multiply_add(k, change[j], S[i][j] * d.decay);
+            sums[j] = multiply_add(q, S[i][j], sums[j]);
         }
+    }
+    UNROLL for (int j = 0; j < STATE_VECTORS; j++)
+        store_some(o + column + j * LANES, n - j * LANES, sums[j] * d.q_scale);
+}
+
+// Moves Dk rows of n columns between a slot, where they are dense, and S, where they are STATE_COLUMNS wide.
+static void move_state(float *to, int to_width, const float *from, int from_width, int Dk, int n) {
+    for (int i = 0; i < Dk; i++)
+        for (int j = 0; j < n; j += LANES)
+            store_some(to + i * to_width + j, n - j, load_some(from + i * from_width + j, n - j, 0));
+}
+
+// One value head of one span. The columns of S evolve apart, so a block of them that fits the first cache
+// goes through all the tokens before the next block begins. A slot holds the blocks one after another.
+static void delta_task(void *context, int task, int thread) {
+    const Work *work = context;
+    const Config *c = &work->cpu->backend.config;
+    const DeltaNet *w = work->weights;
+    const int Hv = c->value_heads, Dk = c->key_size, Dv = c->value_size, h = task % Hv;
+    const Span *span = &work->cpu->batch->spans[task / Hv];
+    const size_t block_bytes = sizeof(float) * Dk * STATE_COLUMNS, slot_size = (size_t)Hv * Dk * Dv;
+    void *S = reserve(&work->cpu->scratch[thread], block_bytes + span->count * sizeof(Delta));
+    Delta *deltas = (Delta *)((char *)S + block_bytes);
+    for (int i = 0; i < span->count; i++) deltas[i] = delta_of(work, span->first + i, h);
+    for (int column = 0; column < Dv; column += STATE_COLUMNS) {
+        const int n = MIN(STATE_COLUMNS, Dv - column);
+        float *block = w->states + (h * Dv + column) * Dk;
+        if (span->state == NO_SLOT || n < STATE_COLUMNS) memset(S, 0, block_bytes);
+        if (span->state != NO_SLOT) move_state(S, STATE_COLUMNS, block + span->state * slot_size, n, Dk, n);
+        for (int i = 0; i < span->count; i++) {
+            const int t = span->first + i, save = work->cpu->batch->tokens[t].save;
+            delta_step(row_of(work->out, t) + h * Dv, S, deltas[i], Dk, column, n);
+            if (save != NO_SLOT) move_state(block + save * slot_size, n, S, STATE_COLUMNS, Dk, n);
+        }
+    }
+    for (int i = 0; i < span->count; i++) {
+        float *o = row_of(work->out, span->first + i) + h * Dv;
         rms_norm(o, o, w->norm, Dv, c->norm_epsilon);
         for (int j = 0; j < Dv; j += LANES)
             store_some(o + j, Dv - j,
-                       load_some(o + j, Dv - j, 0) * silu(load_some(z + h * Dv + j, Dv - j, 0)));
-        if (batch->tokens[t].save != NO_SLOT)
-            memcpy(w->states + ((size_t)batch->tokens[t].save * Hv + h) * size, S, size * sizeof(float));
+                       load_some(o + j, Dv - j, 0) * silu(load_some(deltas[i].z + j, Dv - j, 0)));
     }
 }
 
 static void cpu_delta_rule(Backend *b, Rows out, Rows mixed, Rows projected, const DeltaNet *w) {
-    Work job = {(Cpu *)b, out, mixed, projected, .weights = w};
-    pool_run(job.cpu->pool, job.cpu->batch->n_spans * b->config.value_heads, delta_task, &job);
+    Work work = {(Cpu *)b, out, mixed, projected, .weights = w};
+    pool_run(work.cpu->pool, work.cpu->batch->n_spans * b->config.value_heads, delta_task, &work);
 }
 
-// ---- 8. The backend ---------------------------------------------------------
+// ---- 9. The backend ---------------------------------------------------------
 
 static void cpu_memory(Backend *b, size_t *available, size_t *total) {
     (void)b;
@@ -603,7 +1046,7 @@ static void cpu_close(Backend *b) {
     for (int i = 0; i < cpu->mappings.count; i++)
         munmap(cpu->mappings.items[i].data, cpu->mappings.items[i].bytes);
     for (int i = 0; i < pool_size(cpu->pool); i++) free(cpu->scratch[i].data);
-    free(cpu->floats.data), free(cpu->groups.data), free(cpu->hidden.data), free(cpu->results.data);
+    free(cpu->quantized.data), free(cpu->routed.data), free(cpu->hidden.data), free(cpu->partials.data);
     pool_close(cpu->pool);
     free(cpu->mappings.items), free(cpu->scratch), free(cpu);
 }
@@ -640,7 +1083,7 @@ Backend *cpu_open(const Config *config, const Limits *limits, int threads) {
     return &cpu->backend;
 }
 
-// ---- 9. The machine's limits ------------------------------------------------
+// ---- 10. The machine's limits -----------------------------------------------
 
 enum { PROBE_TASKS = 512, PROBE_BYTES = 1 << 20, PROBE_STEPS = 1 << 15, PROBE_CHAINS = 12 };
 
@@ -649,13 +1092,20 @@ static void fill_task(void *memory, int i, int thread) {
     memset((char *)memory + (size_t)i * PROBE_BYTES, 1, PROBE_BYTES);
 }
 
+// A core reads fastest from several places at once, each fetched a little ahead.
 static void read_task(void *memory, int i, int thread) {
     (void)thread;
+    enum { STREAMS = 8, LENGTH = PROBE_BYTES / STREAMS };
     char *data = (char *)memory + (size_t)i * PROBE_BYTES;
-    Vec sum[4] = {0};
-    for (size_t at = 0; at < PROBE_BYTES / 4; at += sizeof(Vec))
-        UNROLL for (size_t s = 0; s < 4; s++) sum[s] += load(data + s * PROBE_BYTES / 4 + at);
-    store(data, sum[0] + sum[1] + sum[2] + sum[3]);
+    Vec sum[STREAMS] = {0};
+    for (const char *at = data; at < data + LENGTH; at += LINE) {
+        UNROLL for (int s = 0; s < STREAMS; s++) {
+            __builtin_prefetch(at + s * LENGTH + AHEAD);
+            sum[s] += load(at + s * LENGTH);
+        }
+    }
+    sum_each(sum, STREAMS);
+    store(data, sum[0] + sum[1]);
 }
 
 static void arithmetic_task(void *memory, int i, int thread) {

@@ -32,37 +32,53 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // or, in each la
 
 // A kernel is written once, and compiled anew for each constant that it is called with.
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#ifdef __clang__
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 INLINE Vec splat(float x) { return x - (Vec){0}; }
 
-INLINE Vec load(const void *from) {
-    Vec v;
-    memcpy(&v, from, sizeof v);
-    return v;
-}
-
-INLINE void store(void *to, Vec v) { memcpy(to, &v, sizeof v); }
+typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(1), may_alias));
+INLINE Vec load(const void *from) { return *(const Unaligned *)from; }
+INLINE void store(void *to, Vec v) { *(Unaligned *)to = v; }
 
 // ---- 2. Plain C, AVX-512, AVX2, NEON ----------------------------------------
 
 #if defined(SIMD_PLAIN)
 #define SIMD_NAME "plain C"
-enum { QUAD_OFFSET = 0 };  // dot_quads wants this added to each byte of w
+#define KEEP_IN_REGISTER(v) (void)(v)  // or the compiler may load v again for each use
+enum { QUAD_OFFSET = 0 };              // dot_quads wants this added to each byte of w
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
-INLINE Vec load_as(const void *from, Type type) {
+// The sums of neighbouring lanes: a's, then b's.
+INLINE Vec add_pairs(Vec a, Vec b) { return (Vec){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]}; }
+
+INLINE Vec load_f16(const void *from) {
     Vec v;
-    for (int i = 0; i < LANES; i++) v[i] = float_at(from, type, i);
+    for (int i = 0; i < LANES; i++) v[i] = float_at(from, F16, i);
     return v;
 }
 
-INLINE Vec load_f16(const void *from) { return load_as(from, F16); }
-INLINE Vec load_bf16(const void *from) { return load_as(from, BF16); }
-// An FP8's fields, moved into an F16, make 1/256 of its value, subnormals included. The scale makes up for
-// it.
-INLINE Vec load_fp8(const void *from) { return load_as(from, FP8) / 256; }
+INLINE void store_f16(uint16_t *to, Vec v) {
+    for (int i = 0; i < LANES; i++) to[i] = to_f16(v[i]);
+}
+
+INLINE Vec load_bf16(const void *from) {
+    uint16_t h[LANES];
+    memcpy(h, from, sizeof h);
+    return (Vec){from_bf16(h[0]), from_bf16(h[1]), from_bf16(h[2]), from_bf16(h[3])};
+}
+
+// Half 0 or 1 of 2 LANES values, each divided by 256: that is what an FP8's fields make when they are moved
+// into an F16, subnormals included. The compiler does the moving once for both halves.
+INLINE Vec load_fp8(const void *from, int half) {
+    Vec v;
+    for (int i = 0; i < LANES; i++) v[i] = float_at(from, FP8, half * LANES + i) / 256;
+    return v;
+}
 
 // Adds to each lane the dot product of its four bytes of w with its four of x. No byte is -128.
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
@@ -74,27 +90,35 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 
 #elif defined(SIMD_AVX512)
 #include <immintrin.h>
+#define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+v"(v))
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec add_pairs(Vec a, Vec b) {
+    const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+}
 INLINE Vec load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
+INLINE void store_f16(uint16_t *to, Vec v) { _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(v, 0)); }
 INLINE Vec load_bf16(const void *from) {
     return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
 }
-INLINE Vec load_fp8(const void *from) {
-    __m256i halves = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7);
-    return _mm512_cvtph_ps(halves & _mm256_set1_epi16(~0x4000));
+INLINE Vec load_fp8(const void *from, int half) {
+    __m512i h =
+        _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)), 7) & _mm512_set1_epi16(~0x4000);
+    return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h));
 }
 
 #ifdef __AVX512VNNI__
 #define SIMD_NAME "AVX-512 VNNI"
-enum { QUAD_OFFSET = 128 };
+enum { QUAD_OFFSET = 128 };  // the instruction takes w as unsigned
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
-    return (Ints)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));  // GCC 12 wraps the intrinsic in two moves
+    return sum;
 }
 #else
 #define SIMD_NAME "AVX-512"
 enum { QUAD_OFFSET = 0 };
-INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {  // as for AVX2
     __m512i flipped =
         _mm512_mask_sub_epi8((__m512i)x, _mm512_movepi8_mask((__m512i)w), (__m512i){0}, (__m512i)x);
     __m512i pairs = _mm512_maddubs_epi16(_mm512_abs_epi8((__m512i)w), flipped);
@@ -105,18 +129,25 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #elif defined(SIMD_AVX2)
 #include <immintrin.h>
 #define SIMD_NAME "AVX2"
+#define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+x"(v))
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec add_pairs(Vec a, Vec b) {
+    Vec mixed = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+    return (Vec)_mm256_permute4x64_pd((__m256d)mixed, 0xd8);
+}
 INLINE Vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_f16(uint16_t *to, Vec v) { _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, 0)); }
 INLINE Vec load_bf16(const void *from) {
     return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
 }
-INLINE Vec load_fp8(const void *from) {
-    __m128i halves = _mm_slli_epi16(_mm_cvtepi8_epi16(_mm_loadu_si64(from)), 7);
-    return _mm256_cvtph_ps(halves & _mm_set1_epi16(~0x4000));
+INLINE Vec load_fp8(const void *from, int half) {
+    __m256i h =
+        _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7) & _mm256_set1_epi16(~0x4000);
+    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h));
 }
-// The instruction takes one unsigned operand, so w's signs move to x.
+// The instruction takes one unsigned operand, and its sums of two saturate: so w's signs move to x.
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
     __m256i pairs =
         _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)w), _mm256_sign_epi8((__m256i)x, (__m256i)w));
@@ -126,16 +157,17 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #elif defined(SIMD_NEON)
 #include <arm_neon.h>
 #define SIMD_NAME "NEON"
+#define KEEP_IN_REGISTER(v) (void)(v)
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec add_pairs(Vec a, Vec b) { return vpaddq_f32(a, b); }
 INLINE Vec load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
+INLINE void store_f16(uint16_t *to, Vec v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
 INLINE Vec load_bf16(const void *from) { return (Vec)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
-INLINE Vec load_fp8(const void *from) {
-    uint32_t bytes;
-    memcpy(&bytes, from, 4);
-    int16x4_t halves = vget_low_s16(vshll_n_s8((int8x8_t)vdup_n_u32(bytes), 7));
-    return vcvt_f32_f16((float16x4_t)(halves & ~0x4000));
+INLINE Vec load_fp8(const void *from, int half) {
+    float16x8_t h = (float16x8_t)(vshll_n_s8(vld1_s8(from), 7) & ~0x4000);
+    return half ? vcvt_high_f32_f16(h) : vcvt_f32_f16(vget_low_f16(h));
 }
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #ifdef __ARM_FEATURE_DOTPROD
@@ -149,26 +181,38 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 
 // ---- 3. Built on those: loads and stores, sums, exp -------------------------
 
-// At the end of a row, where only n values are left. The other lanes get `filler`.
+// For the end of a row, where only n values are left, or none. The other lanes get `filler`.
 INLINE Vec load_some(const float *from, int n, float filler) {
-    if (n >= LANES) return load(from);
+    if (__builtin_expect(n >= LANES, 1)) return load(from);
     Vec v = splat(filler);
-    memcpy(&v, from, n * sizeof(float));
+    if (n > 0) memcpy(&v, from, n * sizeof(float));
     return v;
 }
 
 INLINE void store_some(float *to, int n, Vec v) {
-    if (n >= LANES) return store(to, v);
-    memcpy(to, &v, n * sizeof(float));
+    if (__builtin_expect(n >= LANES, 1)) {
+        store(to, v);
+    } else if (n > 0) {
+        Vec copy = v;  // so that v itself can stay in a register
+        memcpy(to, &copy, n * sizeof(float));
+    }
 }
 
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Vec larger(Vec a, Vec b) { return choose(b > a, b, a); }  // a, if either is NaN
 
-INLINE float sum_lanes(Vec v) {
-    UNROLL for (int half = LANES / 2; half; half /= 2) {
-        UNROLL for (int i = 0; i < half; i++) v[i] += v[i + half];
+// Leaves the sums of n vectors' lanes in the first n floats of v. Each is the same tree of additions.
+INLINE void sum_each(Vec *v, int n) {
+    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) {
+        const int left = ((n - 1) >> level) + 1;
+        UNROLL for (int i = 0; i < REGISTERS; i += 2) {
+            if (i < left) v[i / 2] = add_pairs(v[i], v[i + 1 < left ? i + 1 : i]);
+        }
     }
+}
+
+INLINE float sum_lanes(Vec v) {
+    sum_each(&v, 1);
     return v[0];
 }
 
