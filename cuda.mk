@@ -1,0 +1,110 @@
+# The GPU: cuda.cu in ./ponder, and its proofs with and without a card. See docs/cuda.md.
+#
+# make NVCC=             build without CUDA
+# make CUDA_ARCH="80 90" build for these cards, not for the one that is here
+# make emulated          build/ponder-emulated: the same program, with cuda.cu running on the CPU
+# make gpu-check         prove and time the kernels on a card, and write build/gpu-report.txt
+
+NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
+.PHONY: emulated gpu-check gpu-check-emulated test-cuda lint-cuda FORCE
+test-heavy:: test-cuda
+lint:: lint-cuda
+
+# This file changes when the choice of compiler or cards does, and so ./ponder is built again.
+build/release/main.o: build/cuda/choice
+build/cuda/choice: FORCE
+	@mkdir -p $(@D)
+	@echo '$(NVCC) $(GENCODE)' | cmp -s - $@ || echo '$(NVCC) $(GENCODE)' > $@
+
+ifeq ($(NVCC),)
+
+test-cuda lint-cuda:
+	@echo "skipped $@: no CUDA Toolkit (nvcc was not found)"
+
+emulated gpu-check gpu-check-emulated:
+	@echo "make $@ needs the CUDA Toolkit, and nvcc was not found" >&2; exit 1
+
+else
+
+# ---- The program ----
+
+CUDA_HOME  ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
+CUDA_KNOWN := $(patsubst sm_%,%,$(shell $(NVCC) --list-gpu-code))
+CUDA_CARDS := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2> /dev/null | tr -d .)
+CUDA_ARCH  ?= $(or $(sort $(filter-out 5% 6% 7%,$(filter $(CUDA_KNOWN),$(CUDA_CARDS)))),90)
+CUDA_FLAGS  = -std=c++17 -O3 -I. $(NVCCFLAGS)
+CUDA_LIBS  := -L$(CUDA_HOME)/lib64 -L$(CUDA_HOME)/lib -lcudart_static -lstdc++ -ldl -lrt
+CUDA_SOURCE := cuda.cu ponder.h lib/base.h lib/floats.h
+# Any other card from sm_80 on gets the PTX, which its driver compiles at the first start.
+GENCODE    := $(foreach N,$(CUDA_ARCH),-gencode arch=compute_$N,code=sm_$N) -gencode arch=compute_80,code=compute_80
+
+ponder: build/cuda/cuda.o
+ponder: LIBS += $(CUDA_LIBS)
+
+build/cuda/cuda.o: $(CUDA_SOURCE) build/cuda/choice
+	$(NVCC) $(CUDA_FLAGS) $(GENCODE) -c -o $@ $<
+
+# ---- On the emulator ----
+
+EMULATOR_FLAGS := -std=c++17 -I. -isystem $(CUDA_HOME)/include -fno-strict-aliasing $(WARNINGS) -Wno-unknown-pragmas
+AS_EMULATED    := -x c++ -include tests/cuda/emulator.h
+CUDA_TESTS     := tests/cuda/test_operations tests/plain tests/runner lib/base
+
+build/emulated/emulator.o: tests/cuda/emulator.cc tests/cuda/emulator.h
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) -O2 -g -march=$(ARCH) -c -o $@ $<
+
+build/emulated/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) $(AS_EMULATED) -O1 -c -o $@ $<
+
+build/sanitized/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) $(AS_EMULATED) $(SANITIZE) -c -o $@ $<
+
+build/ponder-emulated: $(OBJECTS) build/release/main.o build/emulated/cuda.o
+build/emulated/measure: $(OBJECTS) build/emulated/tests/cuda/measure.o
+build/emulated/test: $(CUDA_TESTS:%=build/release/%.o) build/sanitized/tests/cuda/test_inside.o
+build/emulated/test: LDFLAGS += $(SANITIZE)
+build/ponder-emulated build/emulated/measure build/emulated/test: build/emulated/emulator.o
+	$(CXX) $(LDFLAGS) -o $@ $^ $(LIBS)
+
+emulated: build/ponder-emulated
+
+build/cuda/sm_%.cubin: $(CUDA_SOURCE) | build/cuda/choice
+	$(NVCC) $(CUDA_FLAGS) -arch=sm_$* -Werror all-warnings -Xptxas -warn-spills,-warn-lmem-usage,-Werror -cubin -o $@ $<
+
+gpu-check-emulated: build/emulated/test build/emulated/measure
+	sh tests/cuda/gpu_check.sh build/emulated build/emulated/report.txt
+
+# Every target must compile without a spill. The emulated gpu-check runs the kernel tests, under sanitizers.
+test-cuda: $(patsubst %,build/cuda/sm_%.cubin,$(filter $(CUDA_KNOWN),80 86 89 90 120)) emulated gpu-check-emulated
+
+build/lint/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h .clang-tidy
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) $(AS_EMULATED) -Werror -c -o $@ $<
+	clang-tidy --quiet $< -- $(EMULATOR_FLAGS) $(AS_EMULATED) 2> /dev/null
+
+build/lint/%.o: %.cc tests/cuda/emulator.h .clang-tidy
+	@mkdir -p $(@D)
+	$(CXX) $(EMULATOR_FLAGS) -Werror -c -o $@ $<
+	clang-tidy --quiet $< -- $(EMULATOR_FLAGS) 2> /dev/null
+
+lint-cuda: build/lint/cuda.o $(patsubst %,build/lint/tests/cuda/%.o,emulator test_inside measure)
+	clang-format --dry-run --Werror tests/cuda/*.cu
+
+# ---- On a card ----
+
+build/cuda/%.o: tests/cuda/%.cu $(CUDA_SOURCE) build/cuda/choice
+	$(NVCC) $(CUDA_FLAGS) $(GENCODE) -lineinfo -c -o $@ $<
+
+build/cuda/test: $(CUDA_TESTS:%=build/release/%.o) build/cuda/test_inside.o
+build/cuda/measure: $(OBJECTS) build/cuda/measure.o
+build/cuda/test build/cuda/measure:
+	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS) $(CUDA_LIBS)
+
+gpu-check: build/cuda/test build/cuda/measure
+	PATH="$$PATH:$(CUDA_HOME)/bin" sh tests/cuda/gpu_check.sh build/cuda build/gpu-report.txt
+
+-include $(wildcard build/*/tests/cuda/*.d)
+endif

@@ -1,0 +1,237 @@
+/* test_inside.cu: what a Backend's user cannot see: the instructions, the banks, the graphs, and whether the
+ * emulator catches faults. It includes cuda.cu, and so also supplies cuda_open to test_operations.c. */
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "cuda.cu"
+#include "tests/test.h"
+
+static Gpu *open_gpu() {
+    Config config = {};
+    config.heads = config.kv_heads = 1, config.head_size = 64, config.vocab = 64;
+    Limits limits = {256, 256, 1, 256};
+    Error error;
+    Backend *b = cuda_open(&config, &limits, &error);
+    if (!b) printf("  %s\n", error.message), exit(1);
+    return (Gpu *)b;
+}
+
+// Runs one block, and returns the numbers that it wrote.
+static std::vector<float> run_block(void (*kernel)(float *), int threads, size_t count) {
+    Gpu *g = open_gpu();
+    std::vector<float> out(count);
+    g->use_slabs = false;
+    float *memory = (float *)g->allocate(g, count * sizeof(float));
+    launch(g, kernel, 1, threads, 4096, memory);
+    CHECK(g->read(g, out.data(), memory, count * sizeof(float)), "%s", g->fault.message);
+    g->close(g);
+    return out;
+}
+
+// ---- Instructions: the emulator and a card must both agree with the layouts in NVIDIA's PTX manual ----
+
+#define A_CELL(row, k) (((row)*7 + (k) * (k)*3) % 23 - 11)
+#define B_CELL(k, column) (((k)*5 + (column) * (column)*11) % 19 - 9)
+
+static __global__ void one_mma(float *d) {
+    begin_kernel();
+    int g = lane() / 4, k = lane() % 4 * 2;
+    auto a = [](int row, int first) { return pack(A_CELL(row, first), A_CELL(row, first + 1)); };
+    auto b = [](int first, int column) { return pack(B_CELL(first, column), B_CELL(first + 1, column)); };
+    float4 c = make_float4(1000, 1000, 1000, 1000);
+    mma(c, make_uint4(a(g, k), a(g + 8, k), a(g, k + 8), a(g + 8, k + 8)), b(k, g), b(k + 8, g));
+    d[g * 8 + k] = c.x, d[g * 8 + k + 1] = c.y, d[(g + 8) * 8 + k] = c.z, d[(g + 8) * 8 + k + 1] = c.w;
+}
+
+TEST(mma_has_the_documented_layout) {
+    std::vector<float> d = run_block(one_mma, 32, 128);
+    for (int i = 0; i < 128; i++) {
+        int want = 1000;
+        for (int k = 0; k < 16; k++) want += A_CELL(i / 8, k) * B_CELL(k, i % 8);
+        CHECK(d[i] == (float)want, "[%d][%d] is %g, not %d", i / 8, i % 8, d[i], want);
+    }
+}
+
+static __global__ void both_loads(float *out) {  // cell [r][c] of matrix m holds 64 m + 8 r + c
+    begin_kernel();
+    for (int i = lane(); i < 256; i += 32) ((uint16_t *)shared_memory())[i] = (uint16_t)i;
+    __syncthreads();
+    uint4 plain = load_matrices((uint4 *)shared_memory() + lane());
+    uint4 turned = load_transposed((uint4 *)shared_memory() + lane());
+    uint32_t words[] = {plain.x, plain.y, plain.z, plain.w, turned.x, turned.y, turned.z, turned.w};
+    UNROLLED for (int i = 0; i < 16; i++) out[16 * lane() + i] =
+        (float)(words[i / 2] >> 16 * (i % 2) & 0xffff);
+}
+
+TEST(ldmatrix_has_the_documented_layout) {
+    std::vector<float> out = run_block(both_loads, 32, 512);
+    for (int i = 0; i < 512; i++) {
+        int l = i / 16, m = i / 2 % 4, g = l / 4, k = l % 4 * 2 + i % 2;
+        int want = 64 * m + (i % 16 < 8 ? 8 * g + k : 8 * k + g);
+        CHECK(out[i] == (float)want, "half %d of lane %d is %g, not %d", i % 16, l, out[i], want);
+    }
+}
+
+// Where each chunk of eight rows lies.
+template <int CHUNKS>
+static __global__ void find_places(float *out) {
+    begin_kernel();
+    uint4 *tile = (uint4 *)shared_memory();
+    for (int i = lane(); i < 8 * CHUNKS; i += 32) {
+        uint4 *chunk = chunk_at<CHUNKS>(tile, i / CHUNKS, i % CHUNKS);
+        out[i] = (float)(chunk - tile);
+    }
+}
+
+template <int CHUNKS>
+static void check_banks() {
+    std::vector<float> places = run_block(find_places<CHUNKS>, 32, (size_t)8 * CHUNKS);
+    auto bank = [&](int row, int chunk) { return 1 << (int)places[row * CHUNKS + chunk] % 8; };
+    for (int chunk = 0; chunk < CHUNKS; chunk++) {
+        int column = 0, pairs[2] = {};
+        for (int row = 0; row < 8; row++)
+            column |= bank(row, chunk), pairs[row / 4] |= bank(row, chunk) | bank(row, chunk ^ 1);
+        CHECK(column == 255, "rows of %d: chunk %d of eight rows shares banks", CHUNKS, chunk);
+        CHECK(CHUNKS == 4 || (pairs[0] & pairs[1]) == 255, "rows of %d: pair %d of four rows shares banks",
+              CHUNKS, chunk);
+    }
+}
+
+TEST(tiles_have_no_bank_conflicts) {
+    check_banks<4>(), check_banks<8>(), check_banks<16>(), check_banks<32>();
+}
+
+#ifdef EMULATED
+
+// ---- Graphs ----
+
+static void three_kernels(void *context) {
+    Gpu *g = (Gpu *)context;
+    for (int i = 0; i < 3; i++) launch(g, both_loads, 1, 32, 4096, (float *)g->scratch.parts);
+}
+
+static emulator::Counts step(Gpu *g, int n_tokens) {
+    std::vector<Token> tokens(n_tokens);
+    std::vector<Span> spans(n_tokens);
+    int page = 0;
+    for (int t = 0; t < n_tokens; t++) tokens[t] = {0, 0, t, NO_SLOT}, spans[t] = {t, 1, &page, NO_SLOT};
+    Batch batch = {n_tokens, n_tokens, 1, tokens.data(), spans.data(), &page, NULL, NULL};
+    Summary summary;
+    Error error;
+    emulator::counts = {0, 0, 0, 0, 0, emulator::counts.allocations};
+    CHECK(g->run(g, &summary, &batch, three_kernels, g, &error), "%s", error.message);
+    return emulator::counts;
+}
+
+TEST(a_decode_step_is_one_copy_in_one_graph_and_one_copy_out) {
+    long allocations = emulator::counts.allocations;
+    Gpu *g = open_gpu();
+    CHECK(step(g, 1).graphs == 1, "the first step recorded no graph");
+    for (int n = 2; n < 140; n++) {
+        CHECK(step(g, n).graphs == 1, "a step of %d tokens used another's graph", n);
+        emulator::Counts c = step(g, 1);  // it stays in use, so it is never the one to be dropped
+        CHECK(!c.kernels && c.replays == 1 && c.copies_in == 1 && c.copies_out == 1,
+              "%ld launches, %ld graphs, %ld copies in, %ld out", c.kernels, c.replays, c.copies_in,
+              c.copies_out);
+    }
+    CHECK(g->graphs.size() == 128 && step(g, 2).graphs == 1, "old graphs are never dropped");
+    g->close(g);
+    CHECK(emulator::counts.allocations == allocations, "closing left %ld",
+          emulator::counts.allocations - allocations);
+}
+
+TEST(a_failed_call_is_reported_by_name_in_every_later_step) {
+    Gpu *g = open_gpu();
+    char byte = 0;
+    g->write(g, &byte, &byte, 1);  // not the card's memory
+    Batch batch = {};
+    Error error;
+    for (int i = 0; i < 2; i++)
+        CHECK(!g->run(g, NULL, &batch, three_kernels, g, &error) &&
+                  strstr(error.message, "cudaMemcpyAsync: invalid"),
+              "%s", error.message);
+    g->close(g);
+}
+
+// ---- Planted faults: each kernel is right with FAULT off, and must be caught with it on ----
+
+template <bool FAULT>
+static __global__ void missing_barrier(float *out) {
+    begin_kernel();
+    ((float *)shared_memory())[thread()] = 1;
+    if (!FAULT) __syncthreads();
+    out[thread()] = ((float *)shared_memory())[thread() ^ 32];
+}
+
+template <bool FAULT>
+static __global__ void missing_wait_for_a_copy(float *out) {
+    begin_kernel();
+    out[thread()] = ((float *)shared_memory())[thread()] = 1;
+    copy_float_async((float *)shared_memory() + thread(), out + thread());
+    commit_copies();
+    await_copies<FAULT>();
+    out[thread()] = ((float *)shared_memory())[thread()];
+    await_copies<0>();
+}
+
+template <bool FAULT>
+static __global__ void lanes_that_leave(float *out) {
+    begin_kernel();
+    if (FAULT && lane() == 7) return;
+    out[thread()] = lanes_max(1.0f);
+}
+
+template <bool FAULT>
+static __global__ void read_past_the_end(float *out) {
+    begin_kernel();
+    out[thread()] = *(volatile float *)&out[thread() + FAULT] * 0 + 1;
+}
+
+template <bool FAULT>
+static __global__ void read_past_shared_memory(float *out) {
+    begin_kernel();
+    (void)((volatile float *)shared_memory())[1023 + FAULT];
+    out[thread()] = 1;
+}
+
+static __global__ void write_ones(float *out) {
+    begin_kernel();
+    out[thread()] = 1;
+}
+
+template <bool FAULT>
+static __global__ void read_too_early(float *out) {  // it runs after write_ones
+    float early = out[thread()];
+    await_previous();
+    out[thread()] = FAULT ? early : out[thread()];
+}
+
+static bool gives_ones(void (*kernel)(float *)) {  // in a child, since the emulator may end the process
+    pid_t child = fork();
+    if (!child) {
+        close(STDERR_FILENO);
+        Gpu *g = open_gpu();
+        g->use_slabs = false;
+        float out[64], *memory = (float *)g->allocate(g, sizeof out);
+        launch(g, write_ones, 1, 64, 0, memory);
+        launch(g, kernel, 1, 64, 4096, memory);
+        _exit(!g->read(g, out, memory, sizeof out) || std::count(out, out + 64, 1.0f) != 64);
+    }
+    int status = 1;
+    return waitpid(child, &status, 0) == child && status == 0;
+}
+
+static void check_caught(const char *fault, void (*right)(float *), void (*wrong)(float *)) {
+    CHECK(gives_ones(right) && !gives_ones(wrong), "%s: it went unseen", fault);
+}
+
+TEST(the_emulator_catches_planted_faults) {
+    check_caught("missing barrier", missing_barrier<false>, missing_barrier<true>);
+    check_caught("missing wait for a copy", missing_wait_for_a_copy<false>, missing_wait_for_a_copy<true>);
+    check_caught("lanes that leave", lanes_that_leave<false>, lanes_that_leave<true>);
+    check_caught("read too early", read_too_early<false>, read_too_early<true>);
+    check_caught("read past the end", read_past_the_end<false>, read_past_the_end<true>);
+    check_caught("read past shared memory", read_past_shared_memory<false>, read_past_shared_memory<true>);
+}
+
+#endif

@@ -1,0 +1,624 @@
+/* test_operations.c: each operation of cuda.cu against tests/plain.c, on the emulator or on a card.
+ *
+ * A scenario drives one Backend from a seed and keeps the rows that it gets. `compare` runs it three times:
+ * on the plain backend, for the right answer; on the GPU with each allocation on its own, so that a sanitizer
+ * sees one byte too many; and on the GPU without graphs and overlap, for the same bits in another order.
+ *
+ *   1. Helpers     2. Matrices     3. Norms, summaries, experts     4. Sequences     5. Refusals */
+#include "tests/plain.h"
+#include "tests/test.h"
+
+// ---- 1. Helpers -------------------------------------------------------------
+
+static const Limits LIMITS = {.max_tokens = 300, .max_spans = 64, .max_outputs = 8, .max_context = 1100};
+
+typedef struct {
+    float *values;
+    int count;
+} Kept;
+
+typedef ARRAY(Kept) Results;
+
+static Backend *b;  // the one that a scenario drives
+static uint64_t seed;
+static Results *results;
+static ARRAY(void *) garbage;
+static Error error;
+static double worst_error;
+
+static void *scrap(size_t count, size_t size) {  // it lasts as long as the scenario
+    PUSH(&garbage, allocate(count, size));
+    return garbage.items[garbage.count - 1];
+}
+
+static float *random_floats(size_t count, float size) {  // exact in f16, so that both sides get the same
+    float *x = scrap(count, sizeof *x);
+    for (size_t i = 0; i < count; i++) x[i] = from_f16(to_f16(size * random_float(&seed)));
+    return x;
+}
+
+static void *send(const void *host, size_t bytes) {
+    void *memory = b->allocate(b, bytes);
+    if (!memory) abort();
+    b->write(b, memory, host, bytes);
+    return memory;
+}
+
+static void *stale(size_t bytes) { return send(memset(scrap(bytes, 1), 0xff, bytes), bytes); }  // all NaN
+static float *send_random(size_t count, float size) { return send(random_floats(count, size), 4 * count); }
+
+static Rows blank_rows(Type type, int count, int width) {
+    return (Rows){stale(type_size(type) * count * width), type, count, width};
+}
+
+static Rows send_rows(Type type, const float *x, int count, int width) {
+    size_t n = (size_t)count * width;
+    uint16_t *halves = scrap(n, 2);
+    for (size_t i = 0; i < n; i++) halves[i] = to_f16(x[i]);
+    return (Rows){send(type == F32 ? (const void *)x : halves, n * type_size(type)), type, count, width};
+}
+
+static void keep_floats(const void *values, Type type, int count) {
+    PUSH(results, (Kept){allocate(count, sizeof(float)), count});
+    for (int i = 0; i < count; i++) results->items[results->count - 1].values[i] = float_at(values, type, i);
+}
+
+static void keep(Rows rows) {
+    size_t bytes = rows.width * type_size(rows.type);
+    char *host = scrap(rows.count, bytes);
+    CHECK(b->read(b, host, rows.data, rows.count * bytes), "%s cannot be read", b->name);
+    for (int i = 0; i < rows.count; i++) keep_floats(host + i * bytes, rows.type, rows.width);
+}
+
+static void run(Summary *out, const Batch *batch, void (*pass)(void *), void *context) {
+    CHECK(b->run(b, out, batch, pass, context, &error), "%s", error.message);
+}
+
+static Batch *plain_batch(int n) {  // of one span
+    Batch *batch = scrap(1, sizeof *batch);
+    Token *tokens = scrap(n, sizeof *tokens);
+    Span *span = scrap(1, sizeof *span);
+    for (int t = 0; t < n; t++) tokens[t] = (Token){0, t, 0, NO_SLOT};
+    *span = (Span){0, n, scrap(CEIL_DIV(n, PAGE_TOKENS), sizeof(int)), NO_SLOT};
+    *batch = (Batch){.n_tokens = n, .n_spans = 1, .tokens = tokens, .spans = span};
+    return batch;
+}
+
+static Config filled(Config c) {
+    c.heads = MAX(c.heads, 1), c.kv_heads = MAX(c.kv_heads, 1), c.head_size = MAX(c.head_size, 16);
+    c.norm_epsilon = 1e-3f;
+    return c;
+}
+
+static void clean_up(void) {
+    b->close(b);
+    while (garbage.count) free(garbage.items[--garbage.count]);
+}
+
+typedef void Scenario(const void *details);
+
+static Results play(Scenario *scenario, const void *details, Config config, const char *off) {
+    Results kept = {0};
+    if (off) setenv("PONDER_CUDA_OFF", off, 1);
+    b = off ? cuda_open(&config, &LIMITS, &error) : plain_open(&config, &LIMITS);
+    unsetenv("PONDER_CUDA_OFF");
+    if (!CHECK(b, "%s", error.message)) return kept;
+    seed = 1, results = &kept;
+    scenario(details);
+    clean_up();
+    results = NULL;
+    return kept;
+}
+
+// The tolerance is a share of the row's largest value. Where the answer is not finite, it must be so too.
+static void compare_row(const char *what, int row, Kept got, Kept want, double tolerance) {
+    double size = 1e-9;
+    for (int i = 0; i < want.count; i++)
+        size = fmax(size, isfinite(want.values[i]) ? fabsf(want.values[i]) : 0);
+    for (int i = 0; i < want.count; i++) {
+        double x = got.values[i], y = want.values[i], off = isfinite(y) ? fabs(x - y) / size : 0;
+        REQUIRE(isfinite(x) == isfinite(y) && off <= tolerance, "%s: [%d][%d] is %g, not %g", what, row, i, x,
+                y);
+        worst_error = fmax(worst_error, off);
+    }
+}
+
+static void compare(const char *what, Scenario *scenario, const void *details, Config c, double tolerance) {
+    c = filled(c);
+    Results all[] = {play(scenario, details, c, NULL), play(scenario, details, c, "slabs"),
+                     play(scenario, details, c, "graphs,overlap")};
+    bool whole = CHECK(all[0].count && all[1].count == all[0].count && all[2].count == all[0].count,
+                       "%s: rows are missing", what);
+    for (int i = 0; whole && i < all[0].count; i++) {
+        Kept got = all[1].items[i];
+        compare_row(what, i, got, all[0].items[i], tolerance);
+        CHECK(!memcmp(got.values, all[2].items[i].values, got.count * sizeof(float)),
+              "%s: row %d has other bits the second time", what, i);
+    }
+    for (Results *r = all; r < all + COUNT(all); r++) {
+        while (r->count) free(r->items[--r->count].values);
+        free(r->items);
+    }
+}
+
+static void report_error(void) {
+    printf("     largest error below: %.1e\n", worst_error);
+    worst_error = 0;
+}
+
+// ---- 2. Matrices ------------------------------------------------------------
+
+typedef enum { OF_F32, OF_F16, OF_BF16, FP8_BLOCKS, FP8_ROWS, FP8_WHOLE, N_FORMATS } Format;
+static const char *const FORMAT_NAMES[] = {"f32",           "f16",         "bf16",
+                                           "fp8 in blocks", "fp8 by rows", "fp8 with one scale"};
+
+// Its data starts at an odd address. Its scales vary a hundredfold, and some are negative or 0.
+static Matrix random_matrix(Format format, int rows, int cols, bool bias) {
+    Type type = format == OF_F32 ? F32 : format == OF_F16 ? F16 : format == OF_BF16 ? BF16 : FP8;
+    size_t size = type_size(type), n = (size_t)rows * cols;
+    float unit = 2 / sqrtf(cols), *x = random_floats(n, type == FP8 ? 448 : unit);
+    char *data = (char *)scrap(n * size + 1, 1) + 1;
+    for (size_t i = 0; i < n; i++) {
+        uint32_t bits = type == F32    ? float_bits(x[i])
+                        : type == F16  ? to_f16(x[i])
+                        : type == BF16 ? to_bf16(x[i])
+                                       : to_fp8(x[i]);
+        memcpy(data + i * size, &bits, size);
+    }
+    Matrix w = {type, rows, cols, .data = data, .bias = bias ? send_random(rows, 1) : NULL};
+    if (type == FP8) {
+        w.block_rows = format == FP8_BLOCKS ? 128 : format == FP8_ROWS ? 1 : rows;
+        w.block_cols = format == FP8_BLOCKS ? 128 : cols;
+        int count = CEIL_DIV(rows, w.block_rows) * CEIL_DIV(cols, w.block_cols);
+        float *scales = random_floats(count, 1);
+        for (int i = 0; i < count; i++) scales[i] *= i % 5 == 4 ? 0 : unit / (i % 3 == 1 ? 44800 : 448);
+        w.scales = scales;
+    }
+    CHECK(b->load(b, &w, false, &error), "%s", error.message);
+    return w;
+}
+
+typedef enum { STORED, ADDED, GATED } Kind;
+
+typedef struct {
+    Kind kind;
+    int tokens, cols, rows[4];
+    Format formats[4];
+    bool bias;
+} ProductCase;
+
+typedef struct {
+    Kind kind;
+    Rows out, in;
+    Linear w;
+} Product;
+
+static void product_pass(void *context) {
+    Product *p = context;
+    (p->kind == GATED   ? b->matmul_gated
+     : p->kind == ADDED ? b->matmul_add
+                        : b->matmul)(b, p->out, p->in, &p->w);
+}
+
+static void product(const void *details) {
+    const ProductCase *c = details;
+    Product p = {.kind = c->kind};
+    int width = 0;
+    for (int i = 0; i < 4 && c->rows[i]; width += c->rows[i++])
+        p.w.part[p.w.n_parts++] = random_matrix(c->formats[i], c->rows[i], c->cols, c->bias);
+    float *in = random_floats((size_t)c->tokens * c->cols, 1);
+    if (c->tokens > 2) in[2 * c->cols - 1] = NAN;  // it must fill row 1, and no other
+    p.in = send_rows(b->input_type, in, c->tokens, c->cols);
+    p.out = c->kind == GATED   ? blank_rows(b->input_type, c->tokens, c->rows[0])
+            : c->kind == ADDED ? send_rows(F32, random_floats((size_t)c->tokens * width, 1), c->tokens, width)
+                               : blank_rows(F32, c->tokens, width);
+    for (int again = 0; again < 2; again++) run(NULL, plain_batch(c->tokens), product_pass, &p);
+    keep(p.out);
+}
+
+static void compare_product(ProductCase c) {
+    char what[128];
+    snprintf(what, sizeof what, "kind %d, %s (%d, %d), %d tokens", c.kind, FORMAT_NAMES[c.formats[0]],
+             c.rows[0], c.cols, c.tokens);
+    compare(what, product, &c, (Config){0}, c.kind == GATED ? 1e-3 : 3e-5);  // a gated one is rounded to f16
+}
+
+TEST(products_are_right_in_every_tile_and_format) {
+    static const int tokens[] = {1, 8, 9, 16, 17, 32, 33, 64, 65, 131};
+    static const int shapes[][2] = {{1, 96},    {6, 160},  {70, 16}, {133, 320},
+                                    {257, 144}, {37, 448}, {64, 128}};
+    int n = 0;
+    for (size_t t = 0; t < COUNT(tokens); t++)
+        for (Format f = 0; f < N_FORMATS; f++, n++) {
+            int rows = shapes[n % COUNT(shapes)][0], cols = shapes[n % COUNT(shapes)][1];
+            Kind kind = (t + f) % 3;
+            compare_product(
+                (ProductCase){kind, tokens[t], cols, {rows, kind == GATED ? rows : 0}, {f, f}, n % 4 == 0});
+        }
+    report_error();
+}
+
+TEST(blocks_split_the_columns_of_long_rows) {
+    static const int tokens[] = {3, 13, 20, 40, 70};
+    for (size_t t = 0; t < COUNT(tokens); t++) {
+        compare_product((ProductCase){ADDED, tokens[t], 2192, {130}, {FP8_BLOCKS}, true});
+        Format f = t % 2 ? FP8_ROWS : OF_BF16;
+        compare_product((ProductCase){GATED, tokens[t], 1040, {20, 20}, {f, f}, true});
+    }
+    report_error();
+}
+
+TEST(the_parts_of_a_linear_may_differ_in_type) {
+    for (int tokens = 5; tokens < 100; tokens += 70) {
+        compare_product((ProductCase){
+            STORED, tokens, 1040, {70, 129, 3, 3}, {FP8_BLOCKS, FP8_ROWS, OF_BF16, OF_F32}, false});
+        compare_product((ProductCase){GATED, tokens, 272, {140, 140}, {FP8_BLOCKS, FP8_WHOLE}, false});
+    }
+    report_error();
+}
+
+// Each code meets a 1 in one token, and zeros in all others.
+static void all_codes(const void *details) {
+    (void)details;
+    uint8_t *codes = scrap(16, 16);
+    float *identity = scrap(256, sizeof(float));
+    for (int i = 0; i < 256; i++) codes[i] = i % 128 == 127 ? 0 : i, identity[i] = i % 17 == 0;
+    Product p = {STORED,
+                 blank_rows(F32, 16, 16),
+                 send_rows(b->input_type, identity, 16, 16),
+                 {1, {{FP8, 16, 16, .data = codes}}}};
+    CHECK(b->load(b, &p.w.part[0], false, &error), "%s", error.message);
+    run(NULL, plain_batch(16), product_pass, &p);
+    keep(p.out);
+}
+
+TEST(all_finite_fp8_codes_are_exact) { compare("codes", all_codes, NULL, (Config){0}, 0); }
+
+static void overflow(const void *details) {
+    (void)details;
+    float *large = scrap(16, sizeof(float));
+    for (int i = 0; i < 16; i++) large[i] = 100;
+    Matrix w = {F32, 1, 16, .data = large};
+    CHECK(b->load(b, &w, false, &error), "%s", error.message);
+    Product p = {GATED, blank_rows(b->input_type, 1, 1), send_rows(b->input_type, large, 1, 16), {2, {w, w}}};
+    run(NULL, plain_batch(1), product_pass, &p);
+    keep(p.out);
+    results->items[0].values[0] = from_f16(to_f16(results->items[0].values[0]));  // clamps the plain answer
+    CHECK(b->input_type == F32 || results->items[0].values[0] == 65504, "it is not the largest f16");
+    uint16_t bits = 0;
+    CHECK(b->input_type == F32 || (b->read(b, &bits, p.out.data, 2) && bits == 0x7bff), "its bits are %#x",
+          bits);
+}
+
+TEST(an_outlier_is_clamped_not_infinite) { compare("overflow", overflow, NULL, (Config){0}, 0); }
+
+static void embed_pass(void *context) {
+    Product *p = context;
+    b->embed(b, p->out, &p->w.part[0]);
+}
+
+static void embedding(const void *format) {
+    Product p = {.out = blank_rows(F32, 4, 272),
+                 .w = {1, {random_matrix(*(const Format *)format, 131, 272, false)}}};
+    Batch *batch = plain_batch(4);
+    for (int step = 0; step < 2; step++) {  // the second replays the graph with other tokens
+        for (int t = 0; t < 4; t++) ((Token *)batch->tokens)[t].id = (130 + 43 * t + step) % 131;
+        run(NULL, batch, embed_pass, &p);
+        keep(p.out);
+    }
+}
+
+TEST(embedding_reads_any_table) {
+    for (Format f = 0; f < N_FORMATS; f++) compare(FORMAT_NAMES[f], embedding, &f, (Config){0}, 1e-6);
+    report_error();
+}
+
+// ---- 3. Norms, summaries, experts -------------------------------------------
+
+typedef struct {
+    Rows x, outs[3];
+    const float *weight;
+} Norms;
+
+static void norm_pass(void *context) {
+    Norms *n = context;
+    for (Pick pick = SAME_ROWS; pick <= SOURCE_ROWS; pick++) b->norm(b, n->outs[pick], n->x, n->weight, pick);
+}
+
+static void norms(const void *details) {
+    int width = *(const int *)details;
+    float *x = random_floats((size_t)4 * width, 0.05f);
+    x[width] = 80000, x[2 * width] = NAN;
+    Norms n = {
+        send_rows(F32, x, 4, width),
+        {blank_rows(F32, 4, width), blank_rows(b->input_type, 2, width), blank_rows(b->input_type, 4, width)},
+        send_random(width, 2)};
+    Batch *batch = plain_batch(4);
+    batch->n_outputs = 2, batch->outputs = (int[]){3, 1}, batch->sources = (int[]){2, 2, 0, 1};
+    run(NULL, batch, norm_pass, &n);
+    for (int i = 0; i < 3; i++) keep(n.outs[i]);
+}
+
+TEST(norm_picks_rows_of_any_width) {
+    static const int widths[] = {16, 96, 2064, 5120, 12288};
+    for (size_t i = 0; i < COUNT(widths); i++) compare("norm", norms, &widths[i], (Config){0}, 6e-4);
+    report_error();
+}
+
+static void summary_pass(void *logits) { b->summarize(b, *(Rows *)logits); }
+
+static void summaries(const void *details) {
+    (void)details;
+    enum { ROWS = 8 };
+    int V = b->config.vocab;
+    float *x = random_floats((size_t)ROWS * V, 30);
+    for (int id = 0; id < V; id++) {
+        x[1 * V + id] = rintf(x[1 * V + id] / 40);      // ties, with -0 among them
+        x[2 * V + id] = (float)id - 9000;               // each beats all before it
+        x[3 * V + id] = id == V / 2 ? 500 : -INFINITY;  // a mask
+        x[4 * V + id] += id % 256 < 64 ? 100 : 0;       // the most contenders that a slice can have
+        x[6 * V + id] = NAN;
+    }
+    x[8 * V - 1] = NAN;
+    Rows logits = send_rows(F32, x, ROWS, V);
+    Batch *batch = plain_batch(ROWS);
+    batch->n_outputs = ROWS, batch->outputs = scrap(ROWS, sizeof(int));
+    Summary out[ROWS];
+    for (int again = 0; again < 2; again++) run(out, batch, summary_pass, &logits);
+    for (int row = 0; row < ROWS; row++) {
+        keep_floats(&out[row].log_sum, F32, 1);
+        for (int i = 0; i < N_BEST && row < 6; i++) {
+            keep_floats(&(float){(float)out[row].best[i].id}, F32, 1);
+            keep_floats(&out[row].best[i].value, F32, 1);
+        }
+    }
+}
+
+TEST(summaries_order_ties_and_report_nan) {
+    static const int widths[] = {1, 63, 64, 65, 512, 4097, 21000};
+    for (size_t i = 0; i < COUNT(widths); i++)
+        compare("summary", summaries, NULL, (Config){.vocab = widths[i]}, 1e-6);
+    report_error();
+}
+
+typedef struct {
+    Rows x, in, scores;
+    Experts w;
+} Mixture;
+
+static void experts_pass(void *context) {
+    Mixture *m = context;
+    for (int layer = 0; layer < 2; layer++) b->experts(b, m->x, m->in, m->scores, &m->w);
+}
+
+static void mixture(const void *details) {
+    const ProductCase *shape = details;
+    const Config *c = &b->config;
+    int T = shape->tokens, C = c->channels, n = c->n_experts + (c->shared_hidden > 0);
+    Mlp *mlps = scrap(n, sizeof *mlps);
+    for (int e = 0; e < n; e++) {
+        int I = e < c->n_experts ? c->expert_hidden : c->shared_hidden;
+        Format f = e < c->n_experts ? shape->formats[0] : OF_BF16;
+        mlps[e].gate_up.n_parts = 2, mlps[e].down.n_parts = 1;
+        for (int i = 0; i < 2; i++) mlps[e].gate_up.part[i] = random_matrix(f, I, C, false);
+        mlps[e].down.part[0] = random_matrix(f, C, I, false);
+    }
+    float *in = random_floats((size_t)T * C, 2), *scores = random_floats((size_t)T * n, 3);
+    for (int t = 0; t < T; t++) scores[t * n + 1] += 4;  // one expert is far more popular than the average
+    for (int e = 0; e < n && T > 3; e++) scores[n + e] = 0, scores[2 * n + e] = in[2 * C] = NAN;
+    Mixture m = {.x = send_rows(F32, random_floats((size_t)T * C, 0.1f), T, C)};
+    m.in = send_rows(b->input_type, in, T, C), m.scores = send_rows(F32, scores, T, n);
+    m.w = (Experts){.mlps = send(mlps, n * sizeof *mlps), .type = mlps->down.part[0].type};
+    run(NULL, plain_batch(T), experts_pass, &m);
+    keep(m.x);
+}
+
+TEST(experts_are_chosen_weighed_and_summed) {
+    static const struct {
+        int tokens, C, E, top, hidden, shared;
+        bool normalize;
+        Format format;
+    } cases[] = {
+        {1, 1040, 4, 2, 32, 0, true, FP8_BLOCKS}, {5, 96, 8, 3, 32, 80, true, OF_BF16},
+        {40, 48, 70, 8, 16, 0, false, FP8_ROWS},  {30, 144, 6, 2, 144, 16, true, FP8_BLOCKS},
+        {150, 32, 3, 2, 16, 48, false, OF_F16},   {4, 16, 300, 31, 16, 16, true, OF_F16},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Config c = {.channels = cases[i].C, .n_experts = cases[i].E, .top_experts = cases[i].top};
+        c.expert_hidden = cases[i].hidden, c.shared_hidden = cases[i].shared,
+        c.normalize_top = cases[i].normalize;
+        compare("experts", mixture, &(ProductCase){.tokens = cases[i].tokens, .formats = {cases[i].format}},
+                c, 2e-3);
+    }
+    report_error();
+}
+
+// ---- 4. Sequences -----------------------------------------------------------
+
+enum { SEQUENCES = 3, SLOTS = 2 * SEQUENCES, MOST_STEPS = 8 };
+
+typedef struct {
+    int chunks[MOST_STEPS][SEQUENCES];  // tokens in each step. A negative count takes its last token back
+    int unseen;                         // the first steps only fill the cache
+    bool normed;
+    float size;  // of the inputs
+} Script;
+
+typedef struct {
+    Rows in, mixed, out;
+    Attention attention;
+    DeltaNet delta;
+    bool only_store;
+} Mixer;
+
+static void mixer_pass(void *context) {
+    Mixer *m = context;
+    if (b->config.value_heads) {
+        b->convolve(b, m->mixed, m->in, &m->delta);
+        b->delta_rule(b, m->out, m->mixed, m->in, &m->delta);
+    } else {
+        b->rotate_and_store(b, m->in, &m->attention);
+        if (!m->only_store) b->attend(b, m->out, m->in, &m->attention);
+    }
+}
+
+static Mixer make_mixer(const Script *script, int most_tokens, int pages) {
+    const Config *c = &b->config;
+    int Hv = c->value_heads, values = Hv * c->value_size, M = 2 * c->key_heads * c->key_size + values;
+    int D = c->head_size, qkv = (c->heads * (1 + c->gated_attention) + 2 * c->kv_heads) * D;
+    Mixer m = {.in = blank_rows(F32, most_tokens, Hv ? M + values + 2 * Hv : qkv)};
+    m.out = blank_rows(b->input_type, most_tokens, Hv ? values : c->heads * D);
+    if (Hv) {
+        m.mixed = blank_rows(F32, most_tokens, M);
+        m.delta.conv = send_random((size_t)c->conv_taps * M, 1), m.delta.norm = send_random(c->value_size, 2);
+        m.delta.a_log = send_random(Hv, 3), m.delta.dt_bias = send_random(Hv, 2);
+        m.delta.windows = stale(sizeof(float) * SLOTS * (c->conv_taps - 1) * M);
+        m.delta.states = stale(sizeof(float) * SLOTS * values * c->key_size);
+        return m;
+    }
+    size_t cache = sizeof(uint16_t) * pages * c->kv_heads * PAGE_TOKENS * D;
+    m.attention.keys = stale(cache), m.attention.values = stale(cache);
+    if (script->normed) m.attention.q_norm = send_random(D, 2), m.attention.k_norm = send_random(D, 2);
+    return m;
+}
+
+// Adds a sequence's chunk to the batch. If the last token is taken back, as a rejected draft is, it still
+// overwrites the span's own slot, and the sequence goes on from the slot that the token before it saved.
+static void add_span(Batch *batch, int chunk, const int *pages, int *length, int *slot) {
+    int n = abs(chunk);
+    Token *tokens = (Token *)batch->tokens + batch->n_tokens;
+    ((Span *)batch->spans)[batch->n_spans] = (Span){batch->n_tokens, n, pages, *length ? *slot : NO_SLOT};
+    for (int i = 0; i < n; i++)
+        tokens[i] = (Token){0, (*length)++, batch->n_spans, i == n - 1 ? *slot : NO_SLOT};
+    if (chunk < 0) --*length, tokens[n - 2].save = *slot ^= 1;
+    batch->n_tokens += n, batch->n_spans++;
+}
+
+static void sequences(const void *details) {
+    const Script *script = details;
+    int most_tokens = 0, all_tokens = 0, lengths[SEQUENCES] = {0}, slots[SEQUENCES] = {0, 2, 4};
+    for (int step = 0; step < MOST_STEPS; step++) {
+        const int *chunks = script->chunks[step];
+        most_tokens = MAX(most_tokens, abs(chunks[0]) + abs(chunks[1]) + abs(chunks[2]));
+        all_tokens += MAX(abs(chunks[0]), MAX(abs(chunks[1]), abs(chunks[2])));
+    }
+    int each = CEIL_DIV(all_tokens, PAGE_TOKENS), *pages = scrap((size_t)SEQUENCES * each, sizeof(int));
+    for (int i = 0; i < SEQUENCES * each; i++) pages[i] = (each - 1 - i % each) * SEQUENCES + i / each;
+    Mixer m = make_mixer(script, most_tokens, SEQUENCES * each);
+    for (int step = 0; step < MOST_STEPS; step++) {
+        Batch batch = {.tokens = scrap(most_tokens, sizeof(Token)), .spans = scrap(SEQUENCES, sizeof(Span))};
+        for (int s = 0; s < SEQUENCES; s++)
+            if (script->chunks[step][s])
+                add_span(&batch, script->chunks[step][s], pages + s * each, &lengths[s], &slots[s]);
+        if (!batch.n_tokens) return;
+        size_t n = (size_t)batch.n_tokens * m.in.width;
+        float *in = random_floats(n, script->size);
+        if (script->chunks[step][2] < 0)
+            memset(in + n - m.in.width, 0xff, m.in.width * sizeof(float));  // a NaN draft
+        b->write(b, m.in.data, in, n * sizeof(float));
+        batch.rotations = random_floats((size_t)batch.n_tokens * b->config.rotated, 1);
+        m.in.count = m.mixed.count = m.out.count = batch.n_tokens, m.only_store = step < script->unseen;
+        run(NULL, &batch, mixer_pass, &m);
+        if (!m.only_store) keep(m.out);
+    }
+}
+
+static Config attention(int H, int G, int D, int rotated, bool gated) {
+    return (Config){.heads = H, .kv_heads = G, .head_size = D, .rotated = rotated, .gated_attention = gated};
+}
+
+// Prompts, a prompt's second chunk among decodes, drafts, and two steps that share a graph.
+static const Script MIXED = {{{31, 1, 5}, {1, 19, -2}, {-3, -2, -4}, {1, 1, 1}, {1, 1, 1}}, 0, true, 2};
+
+TEST(attention_takes_real_head_sizes_and_1_to_8_heads_a_group) {
+    for (int group = 1; group <= 8; group++)
+        for (int D = 64; D <= 256; D *= 2) {
+            char what[64];
+            snprintf(what, sizeof what, "%d heads of %d in a group", group, D);
+            int G = group < 4 ? 2 : 1;
+            Script script = MIXED;
+            script.normed = D > 64;
+            compare(what, sequences, &script, attention(group * G, G, D, D == 256 ? 64 : D, D == 256), 3e-3);
+        }
+    compare("heads of 80", sequences, &MIXED, attention(3, 1, 80, 20, true), 3e-3);
+    compare("67 heads in a group", sequences, &MIXED, attention(67, 1, 16, 0, false), 3e-3);
+    report_error();
+}
+
+TEST(attention_splits_long_pasts) {
+    static const Script script = {
+        {{290, 0, 9}, {290, 0, 0}, {0, 127, 120}, {1, 1, -2}, {1, 1, 1}, {1, 1, 1}, {1, 0, 0}, {40, 2, 0}},
+        3,
+        true,
+        2};
+    compare("64", sequences, &script, attention(4, 2, 64, 64, false), 3e-3);
+    compare("128", sequences, &script, attention(4, 1, 128, 128, false), 3e-3);
+    compare("256", sequences, &script, attention(3, 1, 256, 64, true), 3e-3);
+    // One head in a group, so that a job has 64 tokens and its first see nothing of its last part.
+    compare("a masked part", sequences, &(Script){{{70}, {300}}, 1, true, 2}, attention(1, 1, 64, 64, false),
+            3e-3);
+    report_error();
+}
+
+static Config delta_net(int Hk, int Hv, int Dk, int Dv, int taps) {
+    return (Config){.key_heads = Hk, .value_heads = Hv, .key_size = Dk, .value_size = Dv, .conv_taps = taps};
+}
+
+TEST(deltanet_saves_and_restores_at_any_token) {
+    Script large = MIXED;
+    large.size = 100;
+    compare("real heads", sequences, &MIXED, delta_net(1, 3, 128, 128, 4), 1e-3);
+    compare("small heads", sequences, &MIXED, delta_net(2, 2, 20, 48, 7), 1e-3);
+    compare("one tap", sequences, &MIXED, delta_net(1, 1, 64, 16, 1), 1e-3);
+    compare("large gates", sequences, &large, delta_net(2, 4, 16, 16, 2), 2e-3);
+    report_error();
+}
+
+// ---- 5. Refusals ------------------------------------------------------------
+
+static void expect_error(bool ok, const char *words) {
+    CHECK(!ok && strstr(error.message, words), "expected \"%s\", got \"%s\"", words,
+          ok ? "success" : error.message);
+}
+
+TEST(shapes_that_the_kernels_lack_are_refused_by_name) {
+    const struct {
+        Config config;
+        const char *words;
+    } cases[] = {
+        {{.channels = 100}, "hidden_size is 100"},
+        {{.channels = 16384}, "at most 12288"},
+        {{.hidden = 24}, "intermediate_size is 24"},
+        {{.head_size = 512}, "head_dim is 512"},
+        {{.vocab = 1 << 21}, "vocab_size"},
+        {{.key_size = 256}, "linear_key_head_dim is 256"},
+        {{.n_experts = 64, .top_experts = 32}, "num_experts_per_tok is 32"},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Config c = filled(cases[i].config);
+        expect_error(cuda_open(&c, &LIMITS, &error), cases[i].words);
+    }
+}
+
+TEST(bad_matrices_and_steps_are_refused) {
+    Config c = filled((Config){0});
+    b = cuda_open(&c, &LIMITS, &error);
+    REQUIRE(b, "%s", error.message);
+    const void *data = scrap(4, 256);
+    expect_error(b->load(b, &(Matrix){BF16, 1, 16, .data = data}, true, &error), "--quantization fp8");
+    expect_error(b->load(b, &(Matrix){BF16, 1, 24, .data = data}, false, &error), "multiple of 16");
+    expect_error(b->load(b, &(Matrix){FP8, 1, 256, 1, 64, data, data, NULL}, false, &error), "each 64");
+    expect_error(b->load(b, &(Matrix){F16, 1, 16, 1, 16, data, data, NULL}, false, &error), "only FP8");
+    expect_error(b->load(b, &(Matrix){BF16, 1 << 24, 1 << 16, .data = data}, false, &error),
+                 "no room for 2097152.0 MiB");
+    CHECK(!b->allocate(b, (size_t)1 << 41), "2 TB were found");
+    Product p = {
+        GATED, blank_rows(F16, 1, 1), blank_rows(F16, 1, 16), {2, {random_matrix(OF_F16, 1, 16, false)}}};
+    p.w.part[1] = p.w.part[0];
+    expect_error(b->run(b, NULL, plain_batch(LIMITS.max_tokens + 1), product_pass, &p, &error),
+                 "larger than");
+    run(NULL, plain_batch(1), product_pass, &p);  // none of those has harmed it
+    p.w.part[1] = random_matrix(FP8_ROWS, 1, 16, false);
+    expect_error(b->run(b, NULL, plain_batch(9), product_pass, &p, &error), "gate and up");
+    clean_up();
+}
