@@ -110,16 +110,18 @@ static void three_kernels(void *context) {
     for (int i = 0; i < 3; i++) launch(g, both_loads, 1, 32, 4096, (float *)g->scratch.parts);
 }
 
-static emulator::Counts step(Gpu *g, int n_tokens) {
+static emulator::Counts step(Gpu *g, int n_tokens, int n_spans = 1, int n_outputs = 1,
+                             void (*pass)(void *) = three_kernels) {
     std::vector<Token> tokens(n_tokens);
-    std::vector<Span> spans(n_tokens);
+    std::vector<Span> spans(n_spans);
     int page = 0;
-    for (int t = 0; t < n_tokens; t++) tokens[t] = {0, 0, t, NO_SLOT}, spans[t] = {t, 1, &page, NO_SLOT};
-    Batch batch = {n_tokens, n_tokens, 1, tokens.data(), spans.data(), &page, NULL, NULL};
+    for (int s = 0; s < n_spans; s++) spans[s] = {s, s + 1 < n_spans ? 1 : n_tokens - s, &page, NO_SLOT};
+    for (int t = 0; t < n_tokens; t++) tokens[t] = {0, max(t + 1 - n_spans, 0), min(t, n_spans - 1), NO_SLOT};
+    Batch batch = {n_tokens, n_spans, n_outputs, tokens.data(), spans.data(), &page, NULL, NULL};
     Summary summary;
     Error error;
     emulator::counts = {0, 0, 0, 0, 0, emulator::counts.allocations};
-    CHECK(g->run(g, &summary, &batch, three_kernels, g, &error), "%s", error.message);
+    CHECK(g->run(g, &summary, &batch, pass, g, &error), "%s", error.message);
     return emulator::counts;
 }
 
@@ -128,13 +130,17 @@ TEST(a_decode_step_is_one_copy_in_one_graph_and_one_copy_out) {
     Gpu *g = open_gpu();
     CHECK(step(g, 1).graphs == 1, "the first step recorded no graph");
     for (int n = 2; n < 140; n++) {
-        CHECK(step(g, n).graphs == 1, "a step of %d tokens used another's graph", n);
+        CHECK(step(g, n, n).graphs == 1, "a step of %d tokens used another's graph", n);
         emulator::Counts c = step(g, 1);  // it stays in use, so it is never the one to be dropped
         CHECK(!c.kernels && c.replays == 1 && c.copies_in == 1 && c.copies_out == 1,
               "%ld launches, %ld graphs, %ld copies in, %ld out", c.kernels, c.replays, c.copies_in,
               c.copies_out);
     }
-    CHECK(g->graphs.size() == 128 && step(g, 2).graphs == 1, "old graphs are never dropped");
+    CHECK(g->graphs.size() == 128 && step(g, 2, 2).graphs == 1, "old graphs are never dropped");
+    CHECK(step(g, 2, 1).graphs && step(g, 3, 1).graphs && step(g, 1, 1, 0).graphs &&
+              step(g, 1, 1, 1, [](void *) {}).graphs,
+          "a graph's key lacks the spans, the tokens, the outputs or the pass");
+    CHECK(!step(g, 20).replays, "a prompt was given a graph");
     g->close(g);
     CHECK(emulator::counts.allocations == allocations, "closing left %ld",
           emulator::counts.allocations - allocations);

@@ -345,6 +345,40 @@ TEST(norm_picks_rows_of_any_width) {
     report_error();
 }
 
+typedef struct {
+    Rows x, normed, hidden;
+    Matrix table;
+    const float *weight;
+    Mlp mlp;
+} Stack;
+
+static void stack_pass(void *context) {
+    Stack *s = context;
+    b->embed(b, s->x, &s->table);
+    for (int layer = 0; layer < 2; layer++) {
+        b->norm(b, s->normed, s->x, s->weight, SAME_ROWS);
+        b->matmul_gated(b, s->hidden, s->normed, &s->mlp.gate_up);
+        b->matmul_add(b, s->x, s->hidden, &s->mlp.down);
+    }
+}
+
+static void stack(const void *details) {
+    (void)details;
+    enum { T = 3, C = 144, I = 1040 };
+    Stack s = {blank_rows(F32, T, C), blank_rows(b->input_type, T, C), blank_rows(b->input_type, T, I),
+               .mlp = {.gate_up.n_parts = 2, .down.n_parts = 1}};
+    s.table = random_matrix(OF_BF16, 1, C, false), s.weight = send_random(C, 2);
+    for (int i = 0; i < 2; i++) s.mlp.gate_up.part[i] = random_matrix(FP8_BLOCKS, I, C, false);
+    s.mlp.down.part[0] = random_matrix(OF_BF16, C, I, false);
+    run(NULL, plain_batch(T), stack_pass, &s);
+    keep(s.x);
+}
+
+TEST(each_kernel_of_a_layer_waits_for_the_one_before) {
+    compare("layers", stack, NULL, (Config){0}, 3e-3);
+    report_error();
+}
+
 static void summary_pass(void *logits) { b->summarize(b, *(Rows *)logits); }
 
 static void summaries(const void *details) {
@@ -382,13 +416,13 @@ TEST(summaries_order_ties_and_report_nan) {
 }
 
 typedef struct {
-    Rows x, in, scores;
+    Rows x, in, scores[2];  // of two layers
     Experts w;
 } Mixture;
 
 static void experts_pass(void *context) {
     Mixture *m = context;
-    for (int layer = 0; layer < 2; layer++) b->experts(b, m->x, m->in, m->scores, &m->w);
+    for (int layer = 0; layer < 2; layer++) b->experts(b, m->x, m->in, m->scores[layer], &m->w);
 }
 
 static void mixture(const void *details) {
@@ -407,7 +441,8 @@ static void mixture(const void *details) {
     for (int t = 0; t < T; t++) scores[t * n + 1] += 4;  // one expert is far more popular than the average
     for (int e = 0; e < n && T > 3; e++) scores[n + e] = 0, scores[2 * n + e] = in[2 * C] = NAN;
     Mixture m = {.x = send_rows(F32, random_floats((size_t)T * C, 0.1f), T, C)};
-    m.in = send_rows(b->input_type, in, T, C), m.scores = send_rows(F32, scores, T, n);
+    m.in = send_rows(b->input_type, in, T, C), m.scores[0] = send_rows(F32, scores, T, n);
+    m.scores[1] = send_rows(F32, random_floats((size_t)T * n, 3), T, n);
     m.w = (Experts){.mlps = send(mlps, n * sizeof *mlps), .type = mlps->down.part[0].type};
     run(NULL, plain_batch(T), experts_pass, &m);
     keep(m.x);
@@ -554,8 +589,8 @@ TEST(attention_splits_long_pasts) {
     compare("64", sequences, &script, attention(4, 2, 64, 64, false), 3e-3);
     compare("128", sequences, &script, attention(4, 1, 128, 128, false), 3e-3);
     compare("256", sequences, &script, attention(3, 1, 256, 64, true), 3e-3);
-    // One head in a group, so that a job has 64 tokens and its first see nothing of its last part.
-    compare("a masked part", sequences, &(Script){{{70}, {300}}, 1, true, 2}, attention(1, 1, 64, 64, false),
+    // One head in a group, so that a job has 64 tokens, and a part's last pages lie ahead of its first.
+    compare("a split prompt", sequences, &(Script){{{70}, {300}}, 1, true, 2}, attention(1, 1, 64, 64, false),
             3e-3);
     report_error();
 }
