@@ -29,6 +29,8 @@ build/release/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(CFLAGS) -MMD -c -o $@ $<
 
+build/release/api/page.o build/sanitized/api/page.o: api/page.html
+
 # ---- Tests ----
 
 build/sanitized/%.o: %.c
@@ -38,7 +40,11 @@ build/sanitized/%.o: %.c
 build/test_all: $(patsubst %.c,build/sanitized/%.o,$(TESTS) $(SOURCES))
 	$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $^ $(LIBS)
 
-test-c: build/test_all
+build/fixtures/made: tests/checkpoints.py $(wildcard tests/data/*)
+	$(PYTHON) tests/checkpoints.py $(@D)
+	@touch $@
+
+test-c: build/test_all build/fixtures/made
 	build/test_all
 
 test-sdk: ponder
@@ -71,4 +77,4 @@ clean:
 	rm -rf build ponder
 
 include $(wildcard cuda.mk tests/*.mk)
--include $(wildcard build/*/*.d build/*/*/*.d)
+-include $(wildcard build/*/*.d build/*/*/*.d build/*/*/*/*.d)

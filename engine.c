@@ -1040,8 +1040,9 @@ static Engine *engine_new(const char *model, const Options *options, Error *erro
     const char *folder = e->folder.text;
     bool dummy = e->options.dummy_weights;
     bool ok = hub_resolve(&e->folder, model, dummy ? HUB_CONFIG : HUB_EVERYTHING, error) &&
-              (e->model = model_open(folder, &e->options, error)) &&
-              (e->tokenizer = tokenizer_open(folder, error));
+              (e->model = model_open(folder, &e->options, error));
+    bool bytes_only = dummy && !file_exists(path_join(folder, "tokenizer.json").text);
+    ok = ok && (e->tokenizer = tokenizer_open(bytes_only ? NULL : folder, error));
     if (ok) e->info = *model_info(e->model);
     if (!ok || !read_settings(e, error)) return engine_free(e), NULL;
     make_workspace(e);

@@ -30,7 +30,7 @@ extern "C" {
 typedef struct Tokenizer Tokenizer;  // read-only once open: any thread may use it
 typedef ARRAY(int) Tokens;
 
-Tokenizer *tokenizer_open(const char *folder, Error *error);  // reads tokenizer.json
+Tokenizer *tokenizer_open(const char *folder, Error *error);  // its tokenizer.json; for NULL, plain bytes
 void tokenizer_close(Tokenizer *t);
 
 // Appends the ids of UTF-8 text. With add_special, also those that the file puts around a text (a BOS).

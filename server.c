@@ -46,6 +46,7 @@ static const Route routes[] = {
     {"POST", "/tokenize", serve_tokenize, NULL, false},
     {"POST", "/detokenize", serve_detokenize, NULL, false},
     {"GET", "/tokenizer_info", serve_tokenizer_info, NULL, false},
+    {"GET", "/", serve_page, NULL, true},
     {"GET", "/health", serve_health, NULL, true},
     {"GET", "/version", serve_version, NULL, true},
     {"GET", "/metrics", serve_metrics, NULL, true},

@@ -1422,12 +1422,22 @@ static bool read_file(Tokenizer *t, Slice text, Error *error) {
     return ok;
 }
 
+// The smallest tokenizer.json: a token for each byte, and no merges.
+static void write_bytes_only(Text *json) {
+    text_put(json,
+             "{\"decoder\":{\"type\":\"ByteFallback\"},\"model\":{\"type\":\"BPE\",\"byte_fallback\":true,");
+    for (int i = 0; i < 256; i++)
+        text_printf(json, "%s\"<0x%02X>\":%d", i ? "," : "\"merges\":[],\"vocab\":{", i, i);
+    text_put(json, "}}}");
+}
+
 Tokenizer *tokenizer_open(const char *folder, Error *error) {
-    Path path = path_join(folder, "tokenizer.json");
+    Path path = path_join(folder ? folder : ".", "tokenizer.json");
     Text text = {0};
     Tokenizer *t = allocate(1, sizeof *t);
     t->seed = fresh_seed();
-    bool found = file_read(&text, path.text, JSON_MAX_FILE, error);
+    if (!folder) write_bytes_only(&text);
+    bool found = !folder || file_read(&text, path.text, JSON_MAX_FILE, error);
     bool ok = found && read_file(t, text_slice(&text), error);
     text_free(&text);
     if (ok) return t;

@@ -123,7 +123,7 @@ bool structured_read(Query *q, Exchange *x,
 
 void metrics_count_token(double wait, bool is_first);
 void metrics_count_finish(const Event *finish, double submitted, double first_token);
-Handler serve_metrics;
+Handler serve_metrics, serve_page;
 
 Handler serve_chat_completion, serve_completion, serve_models, serve_health, serve_version;
 Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;

@@ -102,6 +102,7 @@ static void prepare_message(const Chat *chat, cJSON *message, Problem *p) {
 
     const char *thought =
         field_string(p, message, "reasoning_content", field_string(p, message, "reasoning", NULL));
+    if (thought) json_set(message, "thinking", cJSON_CreateString(thought));  // some templates' name for it
     if (thought) json_set(message, "reasoning_content", cJSON_CreateString(thought));
     if (!thought) cJSON_DeleteItemFromObjectCaseSensitive(message, "reasoning_content");
 }

@@ -13,6 +13,7 @@ typedef struct {
     cJSON *expected;
     Tokens ids;
     int vocab;
+    int gap;  // positions skipped after the first page. Their keys and values are zeros
 } Case;
 
 // Feeds the ids in chunks of the sizes given, over and over, and returns all logits: (ids, V).
@@ -20,14 +21,16 @@ typedef struct {
 static float *feed(const Case *c, const int *sizes, int n_sizes, bool drafts) {
     enum { MOST = 128 };
     float *logits = allocate((size_t)c->ids.count * c->vocab, sizeof *logits);
-    int pages[] = {5, 0, 3, 1, 7, 2}, rows[MOST];
+    int *pages = allocate(c->gap / PAGE_TOKENS + 4, sizeof *pages), rows[MOST];
+    for (int i = 0; i < 4; i++) pages[i ? i + c->gap / PAGE_TOKENS : 0] = 1 + (3 * i + 2) % 7;
     Token tokens[MOST];
     Summary *summaries = allocate(MOST, sizeof *summaries);
     Error error;
     for (int done = 0, turn = 0, n; done < c->ids.count; done += n, turn++) {
-        n = MIN(sizes[turn % n_sizes], c->ids.count - done);
+        n = MIN(sizes[turn % n_sizes], (c->gap && done < PAGE_TOKENS ? PAGE_TOKENS : c->ids.count) - done);
+        int position = done + (done >= PAGE_TOKENS ? c->gap : 0);
         for (int t = 0; t < n; t++)
-            tokens[t] = (Token){c->ids.items[done + t], done + t, 0, t == n - 1 ? turn / 2 % 2 : NO_SLOT},
+            tokens[t] = (Token){c->ids.items[done + t], position + t, 0, t == n - 1 ? turn / 2 % 2 : NO_SLOT},
             rows[t] = t;
         Span span = {0, n, pages, done ? (turn - 1) / 2 % 2 : NO_SLOT};
         Batch batch = {n, 1, n, tokens, &span, rows, NULL, NULL};
@@ -37,7 +40,7 @@ static float *feed(const Case *c, const int *sizes, int n_sizes, bool drafts) {
         if (drafts) CHECK(model_draft(summaries, c->model, &batch, &error), "%s", error.message);
         for (int t = 0; t < n; t++) model_logits(logits + (size_t)(done + t) * c->vocab, c->model, t);
     }
-    free(summaries);
+    free(summaries), free(pages);
     return logits;
 }
 
@@ -49,11 +52,11 @@ static void compare(const Case *c, const float *logits, const char *positions, c
     for (const cJSON *at = json_get(c->expected, positions)->child; at; at = at->next, row = row->next) {
         const float *got = logits + (size_t)at->valueint * c->vocab;
         for (const cJSON *value = row->child; value; value = value->next, count++) {
-            double difference = fabs(*got++ - value->valuedouble);
+            double difference = fabs(*got++ - value->valuedouble);  // a NaN shows in the squares
             largest = fmax(largest, difference), squares += difference * difference;
         }
     }
-    CHECK(largest < 0.25 && sqrt(squares / count) < 0.04, "%s %s: largest difference %g, rms %g", c->folder,
+    CHECK(largest < 0.05 && sqrt(squares / count) < 0.008, "%s %s: largest difference %g, rms %g", c->folder,
           key, largest, sqrt(squares / count));
 }
 
@@ -76,7 +79,8 @@ static void check_folder(const char *folder) {
     Error error;
     Case c = {.folder = folder, .expected = json_load(path_join(folder, "expected.json").text, &error)};
     REQUIRE(c.expected, "%s", error.message);
-    Options options = {.device = DEVICE_CPU, .threads = 1, .cache_bytes = 64 << 20, .max_model_len = 256};
+    Options options = {.device = DEVICE_CPU, .threads = 1, .cache_bytes = 64 << 20};
+    c.gap = (int)json_number(c.expected, "gap", 0);
     options.speculate = json_get(c.expected, "mtp_logits") ? SPECULATE_MTP : SPECULATE_NONE;
     c.model = model_open(folder, &options, &error);
     for (cJSON *id = json_get(c.expected, "input_ids")->child; id; id = id->next) PUSH(&c.ids, id->valueint);
@@ -99,6 +103,10 @@ static size_t check_folders(const char *pattern) {
     size_t count = found.gl_pathc;
     globfree(&found);
     return count;
+}
+
+TEST(seeded_checkpoints_give_transformers_logits) {
+    CHECK(check_folders("build/fixtures/*/expected.json"), "no checkpoints: run `make test`");
 }
 
 TEST(golden_checkpoints_give_transformers_logits) {
