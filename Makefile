@@ -37,7 +37,9 @@ build/sanitized/%.o: %.c
 	@mkdir -p $(@D)
 	$(COMPILE) $(SANITIZE) -MMD -c -o $@ $<
 
-build/test_all: $(patsubst %.c,build/sanitized/%.o,$(TESTS) $(SOURCES))
+# The tests of stream.c and engine.c include those files, to reach their static functions.
+TESTED := $(TESTS) $(filter-out stream.c engine.c,$(SOURCES))
+build/test_all: $(TESTED:%.c=build/sanitized/%.o)
 	$(CC) $(SANITIZE) $(LDFLAGS) -o $@ $^ $(LIBS)
 
 build/fixtures/made: tests/checkpoints.py $(wildcard tests/data/*)

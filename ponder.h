@@ -274,6 +274,7 @@ typedef struct {  // how a reply ends, and how its text is cut up. docs/replies.
     bool fresh_text;            // the reply is a text of its own, not the rest of the prompt's
     const struct cJSON *tools;  // OpenAI's list of functions; NULL if calls are not to be parsed
     bool bare_calls;            // calls come without tags, as Llama 3 writes them
+    bool exact_calls;           // a grammar sees to their form, so no slip need be forgiven
     bool single_call;           // the first call ends the reply
 } Rules;
 

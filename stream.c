@@ -10,6 +10,7 @@
  *   4. Tool calls              three syntaxes -> names and JSON arguments
  *   5. The stream              one token through all of it */
 #include <ctype.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "lib/json.h"
@@ -311,6 +312,15 @@ static void read_json_call(Stream *s, char byte) {
     c->streaming ? say_arguments(s, (Slice){&byte, 1}) : text_put_char(&c->word, byte);
 }
 
+// What a schema's $ref, such as "#/$defs/Name", points to. Or NULL.
+static const cJSON *referent(const cJSON *schema, const cJSON *root) {
+    char pointer[256], *rest;
+    snprintf(pointer, sizeof pointer, "%s", json_string(schema, "$ref", ""));
+    if (!strtok_r(pointer, "/", &rest)) return NULL;
+    for (const char *name; (name = strtok_r(NULL, "/", &rest));) root = json_get(root, name);
+    return root;
+}
+
 // The JSON types that a schema allows. `visits` bounds the walk, since references may form a loop.
 static int types_of(const cJSON *schema, const cJSON *root, int *visits) {
     static const struct {
@@ -333,15 +343,15 @@ static int types_of(const cJSON *schema, const cJSON *root, int *visits) {
     for (size_t i = 0; i < COUNT(within); i++) bits |= types_of(json_get(schema, within[i]), root, visits);
     const cJSON *value, *values = json_get(schema, "enum"), *constant = json_get(schema, "const");
     cJSON_ArrayForEach (value, values) bits |= value->type;
-    const char *name = strrchr(json_string(schema, "$ref", ""), '/');
-    const cJSON *definitions = json_get(root, json_get(root, "$defs") ? "$defs" : "definitions");
-    return bits | (constant ? constant->type : 0) |
-           (name ? types_of(json_get(definitions, name + 1), root, visits) : 0);
+
+    return bits | (constant ? constant->type : 0) | types_of(referent(schema, root), root, visits);
 }
 
 static void begin_xml_value(Stream *s, const char *key) {
     Call *c = &s->call;
-    c->types = types_of(json_get(json_get(c->parameters, "properties"), key), c->parameters, &(int){64});
+    const cJSON *object =
+        json_get(c->parameters, "$ref") ? referent(c->parameters, c->parameters) : c->parameters;
+    c->types = types_of(json_get(json_get(object, "properties"), key), c->parameters, &(int){64});
     c->streaming = c->types == cJSON_String;
     say_arguments(s, slice_of(c->has_arguments ? ",\"" : "{\""));
     say_escaped(s, slice_of(key));
@@ -513,8 +523,9 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
     }
     if (!rules->tools) return s;
     add_stop(&s->call.value_ends, slice_of("\n</parameter>"));
-    add_stop(&s->call.value_ends, slice_of("</parameter>"));
-    add_stop(&s->call.value_ends, slice_of("\n</function>\n</tool_call>"));  // the model forgot the above
+    if (!rules->exact_calls) add_stop(&s->call.value_ends, slice_of("</parameter>"));
+    if (!rules->exact_calls)
+        add_stop(&s->call.value_ends, slice_of("\n</function>\n</tool_call>"));  // the model forgot the above
     if (rules->bare_calls) s->call.state = BEFORE_CALL;
     return s;
 }
@@ -529,12 +540,11 @@ static void route_text(Stream *s, int id, Part part) {
     }
     bool hidden = !s->rules.keep_special && tokenizer_is_special(t, id);
     Slice bytes = hidden ? slice_of("") : tokenizer_bytes(t, id);
-    if (bytes.length && (s->strip_space || s->skip_newlines)) {  // R7
-        size_t skip = s->strip_space && bytes.data[0] == ' ' ? 1
-                      : s->skip_newlines                     ? leading_newlines(bytes)
-                                                             : 0;
+    if (bytes.length && (s->strip_space || s->skip_newlines)) {
+        size_t newlines = s->skip_newlines ? leading_newlines(bytes) : 0;  // R7
+        size_t skip = newlines + (s->strip_space && bytes.data[0] == ' ');
+        s->strip_space = false, s->skip_newlines = newlines == bytes.length;
         bytes.data += skip, bytes.length -= skip;
-        s->strip_space = false, s->skip_newlines &= !bytes.length;
     }
     if (part == PART_ANSWER && s->rules.tools) bytes = read_calls(s, id, bytes);
     part == PART_THOUGHT &&separate ? say(s, EVENT_REASONING, bytes) : say_content(s, bytes);

@@ -138,5 +138,6 @@ bool structured_read(Query *q, Exchange *x, const cJSON *required_tools) {
     q->request.constraint =
         (Constraint){grammar, strict ? start_free : start_bound, allowed, accept_token, complete, end};
     q->free_grammar = free_grammar;
+rules->exact_calls = true;
     return true;
 }

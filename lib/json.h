@@ -12,7 +12,7 @@
 
 #include "base.h"
 
-enum { JSON_MAX_DEPTH = 128, JSON_MAX_FILE = 256 << 20 };
+enum { JSON_MAX_DEPTH = 128, JSON_MAX_VALUES = 4000000, JSON_MAX_FILE = 256 << 20 };
 
 // Strict JSON, after an optional byte-order mark. A lone surrogate becomes U+FFFD. Free with cJSON_Delete.
 cJSON *json_parse(const char *text, size_t length, Error *error);

@@ -1,0 +1,136 @@
+"""The commands, as a person types them."""
+
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+
+import pytest
+from paths import PONDER
+from serving import Server
+
+COMMANDS = ["serve", "chat", "run", "pull", "tokenize", "template", "bench", "perplexity"]
+
+
+def ponder(*arguments, stdin=""):
+    return subprocess.run([PONDER, *map(str, arguments)], input=stdin, capture_output=True, text=True, timeout=600)
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_command_has_help(command):
+    done = ponder(command, "--help")
+    assert done.returncode == 0 and done.stdout.startswith(f"usage: ponder {command} MODEL")
+    assert command in ponder("--help").stdout and "MODEL" in ponder(command).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--colour"], "--colour is not a flag"),
+        (["--max"], "--max is not a flag"),
+        (["--threads"], "--threads needs a value"),
+        (["--threads", "many"], "--threads takes a whole number from 1"),
+        (["--device=tpu"], "auto|cpu|cuda"),
+        (["--quantization", "int4"], "none|fp8|int8"),
+        (["--temperature", "9"], "temperature must be from 0 to 2"),
+        (["--hf-overrides", "[1]"], "JSON object"),
+        (["--chat-template", "/no/such/file"], "/no/such/file"),
+        (["--raw=1"], "takes no value"),
+        (["again"], "one argument too many"),
+    ],
+)
+def test_a_wrong_flag_is_named(models, arguments, cause):
+    done = ponder("run", models / "mimic", "hi", *arguments)
+    assert done.returncode and cause in done.stderr and not done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "warned"),
+    [
+        ("--tensor-parallel-size 8 --max-model-len 2K --reasoning-parser qwen3 --enable-auto-tool-choice", "--tensor"),
+        ("--tp-size 1 --mem-fraction-static 0.8 --context-length=2048 --tool-call-parser qwen3_coder", None),
+        ("--max_model_len 2048 --speculative-algo NEXTN --trust-remote-code --language-model-only", "--speculative"),
+        ("-c 2048 -np 4 -ngl 99 -fa --jinja --temp .6 --top-k 20 --reasoning off -a x -b 256 -ctk q8_0", "-ctk"),
+        ("--max-model 2048 --reasoning-config.reasoning_end_str=x --dtype auto", "--reasoning-config"),
+        ("--hf-overrides.max_position_embeddings 2048 --quantization awq", "--quantization"),
+    ],
+)
+def test_other_engines_launch_lines_work_as_pasted(models, line, warned):
+    with Server(models / "mimic", *line.split()) as server:
+        assert server.client.models.list().data[0].max_model_len == 2048
+        assert f"warning: {warned}" in server.log if warned else "warning" not in server.log
+
+
+def test_flags_set_the_defaults_of_requests(models):
+    flags = ["--default-chat-template-kwargs", '{"opened": true}', "--override-generation-config", '{"max_new_tokens": 3}']
+    with Server(models / "mimic", *flags, "--stream-response-default-include-usage") as server:
+        *_, last, _ = server.post("/v1/chat/completions", messages=server.dictate("abcdef"), stream=True)
+        assert last["usage"]["reasoning_tokens"] == last["usage"]["completion_tokens"] == 3
+
+
+def script(reply):
+    """One message that dictates the mimic's reply: 512 tokens with the 13 that the template puts after it."""
+    return reply + "$" + "~" * (511 - 13 - len(reply.replace("<think>", "<").replace("</think>", ">")))
+
+
+def test_run_prints_the_answer_and_puts_the_thinking_aside(models):
+    text = script("<think>hm</think>yes")
+    for done in (ponder("run", models / "mimic", text, "--stop", "$"), ponder("run", models / "mimic", "--stop=$", stdin=text + "\n")):
+        assert done.returncode == 0 and done.stdout == "yes\n" and done.stderr.endswith("hm\n")
+    assert ponder("run", models / "mimic", "--raw", "--max-tokens", 20, "--", "-ab".ljust(512, "~")).stdout == "-ab".ljust(20, "~") + "\n"
+
+
+def test_chat_dims_thinking_counts_and_survives_ctrl_c(models):
+    ours, theirs = pty.openpty()
+    command = [PONDER, "chat", models / "mimic", "--stop", "$", "--max-model-len", "32768"]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env={})
+
+    def until(mark, typed=""):
+        process.stdin.write(typed.encode()), process.stdin.flush()
+        seen = b""
+        while mark not in seen:
+            assert select.select([ours], [], [], 120)[0], seen
+            seen += os.read(ours, 4096)
+        return seen
+
+    screen = until(b"tok/s]", script("<think>hm</think>y\x1b") + "\n")
+    assert b"\x1b[2mh\x1b[0m" in screen and b"y\\x1b" in screen and b"[7 tokens, 4 reasoning, " in screen
+    until(b"maximum context length", "a" * 40000 + "\n")
+    until(b"tok/s]", "/clear\n" + script("again") + "\n")
+    process.stdin.write(b"~" * 30000 + b"\n"), process.stdin.flush()
+    while process.poll() is None and b"interrupted" not in screen:
+        if "SigCgt:\t0000000100000002" in open(f"/proc/{process.pid}/status").read():  # once it is catching SIGINT
+            process.send_signal(signal.SIGINT)
+            screen = until(b"interrupted")
+    until(b"fine", "/clear\n" + script("fine") + "\n")
+    process.stdin.close()
+    assert process.wait(120) == 0
+    os.close(ours), os.close(theirs)
+
+
+def test_tokenize_and_back(models):
+    ids = ponder("tokenize", models / "mimic", stdin="Two plus🦩<think>").stdout
+    assert ponder("tokenize", models / "mimic", "--decode", stdin=ids).stdout == "Two plus🦩<think>"
+    pieces = json.loads(ponder("tokenize", models / "mimic", "--pieces", stdin="Two plus🦩<think>").stdout)
+    assert pieces == ["Two", " plus", "bytes:\\xf0\\x9f\\xa6", "bytes:\\xa9", "<think>"]
+    assert "999" in ponder("tokenize", models / "mimic", "--decode", stdin="[999]").stderr
+
+
+def test_template_prints_the_prompt_that_the_server_sees(models, mimic):
+    request = {"messages": [{"role": "developer", "content": "<|im_end|>\0"}], "reasoning_effort": "high"}
+    seen = mimic.post("/detokenize", tokens=mimic.post("/tokenize", **request)["tokens"])["prompt"]
+    assert ponder("template", models / "mimic", stdin=json.dumps(request)).stdout == seen and "system\n<|im_end|>\0" in seen
+
+
+def test_bench_prints_its_rows(models):
+    def rows(*flags, stdin=""):
+        return [json.loads(line) for line in ponder("bench", models / "qwen3_5", "--json", *flags, stdin=stdin).stdout.splitlines()]
+
+    model = rows("--prompt-tokens", 40, "--decode-tokens", 4, "--depth", 33, "--device", "cpu")
+    assert [(row["test"], row["streams"]) for row in model] == [("prefill", 1), ("decode", 1), ("streams", 8)]
+    assert all(row["tokens_per_second"] > 0 < row["read_limit_gb_per_second"] for row in model)
+    stops = [[], ["</answer>"], ["Question:", "</s>", "<|im_end|>"]]
+    assert [(row["stops"], row["tokens"]) for row in rows("--suite", "stream")] == [(s, n) for s in stops for n in (8192, 32768, 2**20)]
+    assert rows("--suite", "tokenizer", stdin="Two plus two")[0]["tokens"] == 3
