@@ -34,9 +34,10 @@
 #define ROUND_UP(n, unit) (CEIL_DIV(n, unit) * (unit))
 
 enum {
-    LINE = 64,         // bytes in a line of the cache
-    AHEAD = 512,       // how many bytes before its use a weight is fetched
-    PAIR = 2 * LANES,  // kernels take two vectors at a time
+    LINE = 64,          // bytes in a line of the cache
+    AHEAD = 512,        // how many bytes before its use a weight is fetched
+    PAIR = 2 * LANES,   // values in two vectors
+    CHUNK = 4 * LANES,  // and in four, which is what one vector of FP8 widens to
 };
 
 typedef struct {
@@ -89,8 +90,9 @@ static void *cpu_allocate(Backend *b, size_t bytes) {
 #define WITH_CONSTANT_N(n, call)                                                             \
     do {                                                                                     \
         CASE(1, n, call)                                                                     \
-        CASE(2, n, call) CASE(3, n, call) CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) \
-            CASE(7, n, call) CASE(8, n, call)                                                \
+        CASE(2, n, call)                                                                     \
+        CASE(3, n, call) CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) CASE(7, n, call) \
+            CASE(8, n, call)                                                                 \
     } while (0)
 #define CASE(value, n, call)                        \
     if ((value) <= TILE_TOKENS && (n) == (value)) { \
@@ -178,7 +180,7 @@ static void cpu_summarize(Backend *b, Rows logits) {
 // Int8 weights are made at load, and their inputs are rounded to int8 too, so that one instruction does four
 // products in each lane. Both have a scale for each GROUP of columns.
 
-enum { GROUP = 64, QUADS = GROUP / 4 };
+enum { GROUP = 128, QUADS = GROUP / 4 };
 
 typedef struct {  // GROUP columns of a strip of LANES rows. Each lane is a row
     Ints quads[QUADS];
@@ -191,28 +193,45 @@ typedef struct {  // GROUP values of one row
     int32_t offset;  // cancels what QUAD_OFFSET adds to a dot product with these
 } Group;
 
-// Half 0 or 1 of the PAIR values at `from`. FP8 comes out at 1/256 of its value: see `gain`.
-INLINE Vec load_half(const char *from, int half, Type type) {
-    if (type == FP8) return load_fp8(from, half);
-    from += half * LANES * type_size(type);
+// Vector number `part` of the values at `from`. FP8 widens fastest at 1/256 of its value and in another
+// order, which lib/simd.h describes. It costs less to scale and `deal` the inputs to match than to put that
+// right.
+INLINE Vec load_part(const char *from, int part, Type type) {
+    if (type == FP8) return load_fp8(from, part);
+    from += part * LANES * type_size(type);
     return type == BF16 ? load_bf16(from) : type == F16 ? load_f16(from) : load(from);
 }
 
 static float gain(const Matrix *w) { return w->type == FP8 ? 256 : 1; }
 static size_t row_bytes(const Matrix *w) { return w->cols * type_size(w->type); }
 
-// Columns [start, start + n) of a row, without their scales; then zeros up to a whole PAIR.
+static void deal(float *x, int n) {
+    for (int c = 0; c < n; c += PAIR) {
+        const Vec a = load(x + c), b = load(x + c + LANES);
+        store(x + c, every_other(a, b, 0)), store(x + c + LANES, every_other(a, b, 1));
+    }
+}
+
+static void undo_deal(float *x, int n) {
+    for (int c = 0; c < n; c += PAIR) {
+        const Vec even = load(x + c), odd = load(x + c + LANES);
+        for (int i = 0; i < LANES; i++) x[c + 2 * i] = even[i], x[c + 2 * i + 1] = odd[i];
+    }
+}
+
+// Columns [start, start + n) of a row, as load_part gives them; then zeros up to a whole CHUNK.
 static void widen(float *out, const Matrix *w, int row, int start, int n) {
     const Type type = w->type;
     const size_t size = type_size(type), ahead = 4 * row_bytes(w);
     const char *from = (const char *)w->data + row * row_bytes(w) + start * size;
-    int c = 0;
-    for (; c + PAIR <= n; c += PAIR) {
-        __builtin_prefetch(from + c * size + ahead, 0, 2);
-        Vec low = load_half(from + c * size, 0, type), high = load_half(from + c * size, 1, type);
-        store(out + c, low), store(out + c + LANES, high);
+    char last[CHUNK * sizeof(float)];
+    for (int c = 0; c < n; c += CHUNK, from += CHUNK * size) {
+        for (size_t i = 0; i < CHUNK * size; i += LINE) __builtin_prefetch(from + i + ahead, 0, 2);
+        if (n - c < CHUNK) from = memcpy(memset(last, 0, sizeof last), from, (n - c) * size);
+        Vec parts[4];
+        UNROLL for (int i = 0; i < 4; i++) parts[i] = load_part(from, i, type);
+        UNROLL for (int i = 0; i < 4; i++) store(out + c + i * LANES, parts[i]);
     }
-    for (; c < ROUND_UP(n, PAIR); c++) out[c] = c < n ? float_at(from, type, c) / gain(w) : 0;
 }
 
 // out = x times the scales of the same columns of that row.
@@ -226,41 +245,60 @@ static void apply_scales(float *out, const float *x, const Matrix *w, int row, i
     }
 }
 
+// The true values of those columns.
+static void dequantize(float *out, const Matrix *w, int row, int start, int n) {
+    widen(out, w, row, start, n);
+    if (w->type == FP8) undo_deal(out, n);
+    if (w->scales) apply_scales(out, out, w, row, start, n);
+}
+
+// The Hadamard transform of a group: it keeps lengths and dot products, and is its own inverse.
+INLINE void hadamard(Vec x[GROUP / LANES]) {
+    enum { HALF = GROUP / LANES / 2 };
+    UNROLL for (int round = 0; round < __builtin_ctz(GROUP); round++) {
+        Vec next[2 * HALF];
+        UNROLL for (int i = 0; i < HALF; i++) {
+            Vec even = every_other(x[2 * i], x[2 * i + 1], 0), odd = every_other(x[2 * i], x[2 * i + 1], 1);
+            next[i] = even + odd, next[HALF + i] = even - odd;
+        }
+        UNROLL for (int i = 0; i < 2 * HALF; i++) x[i] = next[i];
+    }
+    UNROLL for (int i = 0; i < 2 * HALF; i++) x[i] *= 1 / sqrtf(GROUP);
+}
+
 static const WeightGroup *strip_of(const Matrix *w, int row) {
     return (const WeightGroup *)w->data + (size_t)(row / LANES) * CEIL_DIV(w->cols, GROUP);
 }
 
 // A row's true values, in `buffer`.
 static const float *unpack_row(Buffer *buffer, const Matrix *w, int row) {
-    float *out = reserve(buffer, ROUND_UP(w->cols, PAIR) * sizeof(float));
+    float *out = reserve(buffer, ROUND_UP(w->cols, GROUP) * sizeof(float));
     if (w->type == INT8) {
-        for (int c = 0; c < w->cols; c++) {
+        for (int c = 0; c < ROUND_UP(w->cols, GROUP); c++) {
             const WeightGroup *group = strip_of(w, row) + c / GROUP;
             int byte = group->quads[c % GROUP / 4][row % LANES] >> c % 4 * 8;
             out[c] = (int8_t)(byte ^ QUAD_OFFSET) * group->scales[row % LANES];
         }
+        for (int c = 0; c < w->cols; c += GROUP) hadamard((Vec *)(out + c));
     } else {
-        widen(out, w, row, 0, w->cols);
-        if (w->scales) apply_scales(out, out, w, row, 0, w->cols);
+        dequantize(out, w, row, 0, w->cols);
     }
     return out;
 }
 
 // Rounds the first GROUP of n values, so that the largest becomes 127. A NaN lives on in the scale.
 static void quantize(Group *out, const float *from, int n) {
-    float x[GROUP];
-    for (int i = 0; i < GROUP; i += LANES) store(x + i, load_some(from + i, n - i, 0));
-    int32_t top = 0, sum = 0;
-    for (int i = 0; i < GROUP; i++) top = MAX(top, (int32_t)(float_bits(x[i]) & 0x7fffffff));
-    const float scale = float_from_bits(top) / 127, inverse = isnormal(scale) ? 1 / scale : 0;
-    int8_t bytes[GROUP];
-    for (int i = 0; i < GROUP; i++) {
-        bytes[i] =
-            (int8_t)float_bits(x[i] * inverse + 0x1.8p23f);  // the sum's low bits are the nearest integer
-        sum += bytes[i];
+    Vec x[GROUP / LANES], top = {0}, sum = {0};
+    UNROLL for (int i = 0; i < GROUP / LANES; i++) x[i] = load_some(from + i * LANES, n - i * LANES, 0);
+    hadamard(x);
+    UNROLL for (int i = 0; i < GROUP / LANES; i++) top = larger(larger(x[i], -x[i]), top);
+    const float scale = largest_lane(top) / 127, inverse = isnormal(scale) ? 1 / scale : 0;
+    UNROLL for (int i = 0; i < GROUP / LANES; i++) {
+        const Vec rounded = x[i] * inverse + ROUNDER;
+        store_low_bytes((char *)out->quads + i * LANES, (Ints)rounded);
+        sum += rounded - ROUNDER;
     }
-    memcpy(out->quads, bytes, GROUP);
-    out->scale = scale, out->offset = -QUAD_OFFSET * sum;
+    out->scale = scale, out->offset = isnormal(scale) ? -QUAD_OFFSET * (int)sum_lanes(sum) : 0;
 }
 
 static void quantize_strip_task(void *context, int strip, int thread) {
@@ -325,7 +363,7 @@ enum {
 
 typedef struct {  // the operands of a column of tiles
     Type type;
-    int rows, cols;  // cols is a multiple of PAIR
+    int rows, cols;  // cols is a multiple of CHUNK
     const char *weights;
     size_t row_bytes;
     const float *x;  // (N, x_stride)
@@ -336,20 +374,20 @@ typedef struct {  // the operands of a column of tiles
 
 INLINE void float_tile(float *sums, int step, const char *const *w, const float *x, size_t x_stride,
                        const float *next_x, int start, int end, Type type, int R, int N) {
-    const int halves = type == FP8 ? 2 : 1;
+    const int parts = type == FP8 ? 4 : 1;
     Vec lanes[REGISTERS];  // (N, R)
     UNROLL for (int i = 0; i < N * R; i++) lanes[i] = splat(0);
-    for (size_t c = start, size = type_size(type); c < (size_t)end; c += halves * LANES) {
+    for (size_t c = start, size = type_size(type); c < (size_t)end; c += parts * LANES) {
         if (type == F32) {
             __builtin_prefetch(next_x + c, 0, 2);
         } else {
             UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(w[r] + c * size + AHEAD);
         }
-        UNROLL for (int half = 0; half < halves; half++) {
+        UNROLL for (int part = 0; part < parts; part++) {
             Vec weights[MOST_ROWS];
-            UNROLL for (int r = 0; r < R; r++) weights[r] = load_half(w[r] + c * size, half, type);
+            UNROLL for (int r = 0; r < R; r++) weights[r] = load_part(w[r] + c * size, part, type);
             UNROLL for (int t = 0; t < N; t++) {
-                Vec input = load(x + t * x_stride + c + half * LANES);
+                Vec input = load(x + t * x_stride + c + part * LANES);
                 KEEP_IN_REGISTER(input);
                 UNROLL for (int r = 0; r < R; r++) lanes[t * R + r] =
                     multiply_add(weights[r], input, lanes[t * R + r]);
@@ -443,15 +481,16 @@ static Scaling scaling_of(const Matrix *w) {
     return w->block_rows % PANEL == 0 ? ON_INPUTS : ON_WEIGHTS;
 }
 
-// Copies n tokens' inputs to `staged`, scaled if need be, and with zeros up to a whole PAIR.
+// Copies n tokens' inputs to `staged`, in the form that those columns of w need, and with zeros after them.
 static void stage_inputs(Operands *o, float *staged, int n, const Matrix *w, int row, int start, int cols) {
     for (int t = 0; t < n; t++) {
         float *to = staged + t * o->cols;
-        store(to + o->cols - PAIR, splat(0)), store(to + o->cols - LANES, splat(0));
         if (scaling_of(w) == ON_INPUTS)
             apply_scales(to, o->x + t * o->x_stride, w, row, start, cols);
         else
             memcpy(to, o->x + t * o->x_stride, cols * sizeof(float));
+        memset(to + cols, 0, (o->cols - cols) * sizeof(float));
+        if (w->type == FP8 && scaling_of(w) != ON_WEIGHTS) deal(to, cols);
     }
     o->x = staged, o->x_stride = o->cols;
 }
@@ -461,26 +500,22 @@ static void float_sums(float *sums, float *room, const Matrix *w, int row, int r
                        int count) {
     const Scaling scaling = scaling_of(w);
     const int few = (w->type == FP8 ? 2 : 4) * TILE_TOKENS;
-    const bool in_place = count <= few && w->cols % PAIR == 0 && scaling != ON_WEIGHTS;
+    const bool in_place = count <= few && w->cols % CHUNK == 0 && scaling != ON_WEIGHTS;
     const int length = in_place ? w->cols : STRETCH;
     for (int start = 0; start < w->cols; start += length) {
-        const int cols = MIN(length, w->cols - start), whole = ROUND_UP(cols, PAIR);
+        const int cols = MIN(length, w->cols - start), whole = ROUND_UP(cols, CHUNK);
         Operands o = {w->type,      rows,
                       whole,        (const char *)w->data + row * row_bytes(w),
                       row_bytes(w), .next_stride = w->cols};
         if (!in_place) {
-            for (int r = 0; r < rows; r++) {
-                widen(room + r * whole, w, row + r, start, cols);
-                if (scaling == ON_WEIGHTS)
-                    apply_scales(room + r * whole, room + r * whole, w, row + r, start, cols);
-            }
+            for (int r = 0; r < rows; r++)
+                (scaling == ON_WEIGHTS ? dequantize : widen)(room + r * whole, w, row + r, start, cols);
             o.type = F32, o.weights = (const char *)room, o.row_bytes = whole * sizeof(float);
         }
-        for (int t = 0, n; t < count; t += n) {
-            n = MIN(TILE_TOKENS, count - t);
+        for (int t = 0; t < count; t += TILE_TOKENS) {
+            const int n = MIN(TILE_TOKENS, count - t);
             o.x = x + (size_t)t * w->cols + start, o.x_stride = w->cols, o.next_x = o.x + n * o.x_stride;
-            if (scaling == ON_INPUTS || cols < whole)
-                stage_inputs(&o, room + PANEL * STRETCH, n, w, row, start, cols);
+            if (w->scales || cols < whole) stage_inputs(&o, room + PANEL * STRETCH, n, w, row, start, cols);
             float_kernel(sums + t * SUMS, &o, n);
         }
     }
@@ -516,7 +551,7 @@ static void product_task(void *context, int task, int thread) {
     const Product *p = m->products + m->n_products - 1;
     while (p->first_task > task) p--;
     const int row = (task - p->first_task) * m->panel, rows = MIN(m->panel, p->w->rows - row);
-    const size_t floats = 2 * p->count * SUMS + PANEL * STRETCH + TILE_TOKENS * (p->w->cols + PAIR);
+    const size_t floats = 2 * p->count * SUMS + PANEL * STRETCH + TILE_TOKENS * (p->w->cols + CHUNK);
     float *sums = reserve(&m->cpu->scratch[thread], floats * sizeof(float));
     float *ups = sums + p->count * SUMS, *room = ups + p->count * SUMS;
     panel_sums(sums, room, m, p, p->w, row, rows);
@@ -684,7 +719,7 @@ static void rotate_task(void *context, int task, int thread) {
     const Config *c = &work->cpu->backend.config;
     const Batch *batch = work->cpu->batch;
     const Attention *w = work->weights;
-    const int g = task / work->out.count, t = task % work->out.count, D = c->head_size;
+    const int t = task / c->kv_heads, g = task % c->kv_heads, D = c->head_size;
     const int group = c->heads / c->kv_heads, position = batch->tokens[t].position;
     const float *rotation = batch->rotations + (size_t)t * c->rotated;
     float *q = row_of(work->out, t), *k = q + c->heads * query_stride(c) + g * D, *v = k + c->kv_heads * D;

@@ -53,8 +53,8 @@ enum { QUAD_OFFSET = 0 };              // dot_quads wants this added to each byt
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
-// The sums of neighbouring lanes: a's, then b's.
-INLINE Vec add_pairs(Vec a, Vec b) { return (Vec){a[0] + a[1], a[2] + a[3], b[0] + b[1], b[2] + b[3]}; }
+// The even lanes (0) or the odd ones (1): a's, then b's.
+INLINE Vec every_other(Vec a, Vec b, int odd) { return (Vec){a[odd], a[2 + odd], b[odd], b[2 + odd]}; }
 
 INLINE Vec load_f16(const void *from) {
     Vec v;
@@ -72,11 +72,12 @@ INLINE Vec load_bf16(const void *from) {
     return (Vec){from_bf16(h[0]), from_bf16(h[1]), from_bf16(h[2]), from_bf16(h[3])};
 }
 
-// Half 0 or 1 of 2 LANES values, each divided by 256: that is what an FP8's fields make when they are moved
-// into an F16, subnormals included. The compiler does the moving once for both halves.
-INLINE Vec load_fp8(const void *from, int half) {
+// Part 0 to 3 of 4 LANES values, in dealt order: of the first half the even ones, then its odd ones; then the
+// same of the second half. Each is divided by 256: that is what an FP8's fields make when they are moved into
+// an F16, subnormals included. The compiler shares the work among the parts.
+INLINE Vec load_fp8(const void *from, int part) {
     Vec v;
-    for (int i = 0; i < LANES; i++) v[i] = float_at(from, FP8, half * LANES + i) / 256;
+    for (int i = 0; i < LANES; i++) v[i] = float_at(from, FP8, (part / 2 * LANES + i) * 2 + part % 2) / 256;
     return v;
 }
 
@@ -93,19 +94,19 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+v"(v))
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
-INLINE Vec add_pairs(Vec a, Vec b) {
+INLINE Vec every_other(Vec a, Vec b, int odd) {
     const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
-    return _mm512_permutex2var_ps(a, (__m512i)even, b) + _mm512_permutex2var_ps(a, (__m512i)(even + 1), b);
+    return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
 }
 INLINE Vec load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_f16(uint16_t *to, Vec v) { _mm256_storeu_si256((void *)to, _mm512_cvtps_ph(v, 0)); }
 INLINE Vec load_bf16(const void *from) {
     return (Vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)), 16);
 }
-INLINE Vec load_fp8(const void *from, int half) {
-    __m512i h =
-        _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)), 7) & _mm512_set1_epi16(~0x4000);
-    return _mm512_cvtph_ps(half ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h));
+INLINE Vec load_fp8(const void *from, int part) {  // one byte of each two times 128, less its second sign bit
+    const __m512i factors = _mm512_set1_epi16(part % 2 ? INT16_MIN : 128);
+    const __m512i h = _mm512_maddubs_epi16(factors, _mm512_loadu_si512(from)) & _mm512_set1_epi16(~0x4000);
+    return _mm512_cvtph_ps(part / 2 ? _mm512_extracti64x4_epi64(h, 1) : _mm512_castsi512_si256(h));
 }
 
 #ifdef __AVX512VNNI__
@@ -133,8 +134,8 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {  // as for AVX2
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
-INLINE Vec add_pairs(Vec a, Vec b) {
-    Vec mixed = _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+INLINE Vec every_other(Vec a, Vec b, int odd) {
+    Vec mixed = odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
     return (Vec)_mm256_permute4x64_pd((__m256d)mixed, 0xd8);
 }
 INLINE Vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
@@ -142,10 +143,10 @@ INLINE void store_f16(uint16_t *to, Vec v) { _mm_storeu_si128((void *)to, _mm256
 INLINE Vec load_bf16(const void *from) {
     return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
 }
-INLINE Vec load_fp8(const void *from, int half) {
-    __m256i h =
-        _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128(from)), 7) & _mm256_set1_epi16(~0x4000);
-    return _mm256_cvtph_ps(half ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h));
+INLINE Vec load_fp8(const void *from, int part) {
+    const __m256i factors = _mm256_set1_epi16(part % 2 ? INT16_MIN : 128);
+    const __m256i h = _mm256_maddubs_epi16(factors, _mm256_loadu_si256(from)) & _mm256_set1_epi16(~0x4000);
+    return _mm256_cvtph_ps(part / 2 ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h));
 }
 // The instruction takes one unsigned operand, and its sums of two saturate: so w's signs move to x.
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
@@ -161,13 +162,13 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
-INLINE Vec add_pairs(Vec a, Vec b) { return vpaddq_f32(a, b); }
+INLINE Vec every_other(Vec a, Vec b, int odd) { return odd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b); }
 INLINE Vec load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
 INLINE void store_f16(uint16_t *to, Vec v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
 INLINE Vec load_bf16(const void *from) { return (Vec)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
-INLINE Vec load_fp8(const void *from, int half) {
-    float16x8_t h = (float16x8_t)(vshll_n_s8(vld1_s8(from), 7) & ~0x4000);
-    return half ? vcvt_high_f32_f16(h) : vcvt_f32_f16(vget_low_f16(h));
+INLINE Vec load_fp8(const void *from, int part) {
+    const float16x8_t h = (float16x8_t)(vshll_n_s8(vld2_s8(from).val[part % 2], 7) & ~0x4000);
+    return part / 2 ? vcvt_high_f32_f16(h) : vcvt_f32_f16(vget_low_f16(h));
 }
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #ifdef __ARM_FEATURE_DOTPROD
@@ -201,6 +202,8 @@ INLINE void store_some(float *to, int n, Vec v) {
 INLINE Vec choose(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
 INLINE Vec larger(Vec a, Vec b) { return choose(b > a, b, a); }  // a, if either is NaN
 
+INLINE Vec add_pairs(Vec a, Vec b) { return every_other(a, b, 0) + every_other(a, b, 1); }
+
 // Leaves the sums of n vectors' lanes in the first n floats of v. Each is the same tree of additions.
 INLINE void sum_each(Vec *v, int n) {
     UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) {
@@ -217,15 +220,24 @@ INLINE float sum_lanes(Vec v) {
 }
 
 INLINE float largest_lane(Vec v) {
-    float top = v[0];
-    for (int i = 1; i < LANES; i++) top = v[i] > top ? v[i] : top;
-    return top;
+    UNROLL for (int level = 0; level < __builtin_ctz(LANES); level++) v =
+        larger(every_other(v, v, 0), every_other(v, v, 1));
+    return v[0];
+}
+
+// Adding this to a small float rounds it to an integer, and leaves that in the sum's lowest bits.
+#define ROUNDER 0x1.8p23f
+
+INLINE void store_low_bytes(void *to, Ints v) {
+    typedef int8_t Bytes __attribute__((vector_size(LANES)));
+    const Bytes bytes = __builtin_convertvector(v, Bytes);
+    memcpy(to, &bytes, LANES);
 }
 
 // e^x = 2^n e^r, where n = round(x / ln 2) and |r| <= ln 2 / 2. NaN stays NaN. Below e^-64 the result is 0,
 // which keeps subnormal numbers, slow on many cores, out of what follows; above e^88 it stays there.
 INLINE Vec exponential(Vec x) {
-    const float rounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the lowest bits
+    const float rounder = ROUNDER + 127;  // with the bias of an exponent
     Ints vanishes = x < -64;
     x = choose(x > 88, splat(88), choose(vanishes, splat(0), x));
     Vec biased = multiply_add(x, splat(1.44269504f), splat(rounder)), n = biased - rounder;

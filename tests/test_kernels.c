@@ -269,7 +269,7 @@ TEST(embedding_reads_the_rows_of_any_table) {
             run(&want, NULL, &batch, embed_pass);
             table = loaded(got.b, (Linear){1, {table}}, FORMATS[f].int8).part[0];
             run(&got, NULL, &batch, embed_pass);
-            check_close(FORMATS[f].name, got.out, want.out, FORMATS[f].int8 ? 2e-3 : 1e-7);
+            check_close(FORMATS[f].name, got.out, want.out, FORMATS[f].int8 ? 4e-3 : 1e-7);
         }
     clean_up();
 }
