@@ -1,7 +1,7 @@
 /* The tokenizer's promises that need no reference library. test_tokenizer.py compares ids with one. */
 #include <pthread.h>
 
-#include "lib/json.h"
+#include "lib/split.h"
 #include "test.h"
 
 #define BYTE_LEVEL "{`type`: `ByteLevel`, `add_prefix_space`: false, `use_regex`: false}"
@@ -9,7 +9,6 @@
 
 typedef struct {  // the parts of a tokenizer.json, with ` for each double quote
     const char *top, *model, *vocab, *merges;
-    bool pairs;  // a merge for every pair of bytes, so that the ids show where the text was cut
 } Parts;
 
 // A byte-fallback file in which ids 0 to 255 are the bytes. Its `vocab` goes on from 256.
@@ -17,11 +16,7 @@ static void write_file(Text *out, Parts parts) {
     text_printf(out, "{%s%s`model`: {`byte_fallback`: true, `vocab`: {", parts.top ? parts.top : "",
                 parts.top ? "," : "");
     for (int byte = 0; byte < 256; byte++) text_printf(out, "%s`<0x%02X>`: %d", byte ? "," : "", byte, byte);
-    for (int i = 0; parts.pairs && i < 65536; i++)
-        text_printf(out, ",`<0x%02X><0x%02X>`: %d", i / 256, i % 256, 256 + i);
     text_printf(out, "%s%s}, `merges`: [", parts.vocab ? "," : "", parts.vocab ? parts.vocab : "");
-    for (int i = 0; parts.pairs && i < 65536; i++)
-        text_printf(out, "%s`<0x%02X> <0x%02X>`", i ? "," : "", i / 256, i % 256);
     text_printf(out, "%s]%s%s}}", parts.merges ? parts.merges : "", parts.model ? "," : "",
                 parts.model ? parts.model : "");
     for (char *quote = out->data; (quote = strchr(quote, '`'));) *quote = '"';
@@ -146,66 +141,39 @@ TEST(tokenizer_serves_many_threads) {
     tokenizer_close(t);
 }
 
+static void check_same_matches(const Pattern *a, const Pattern *b, Search **search, Slice text) {
+    for (const char *at = text.data; at < text.data + text.length;) {
+        Slice x = pattern_find(a, search, text, at), y = pattern_find(b, search, text, at);
+        REQUIRE(x.data == y.data && x.length == y.length, "\"%s\" at byte %td", text.data, at - text.data);
+        at = x.data + x.length;
+    }
+}
+
 // Inside (?: ), a pattern is no longer recognised, and goes to PCRE2.
 TEST(tokenizer_patterns_in_c_agree_with_pcre2) {
-#define CONTRACTIONS "'s|'t|'re|'ve|'m|'ll|'d"
-#define GPT4(word, letters, number)                                                              \
-    "(?i:" CONTRACTIONS ")|[^\\\\r\\\\n\\\\p{L}\\\\p{N}]?" word "+|" number "| ?[^\\\\s" letters \
-    "\\\\p{N}]+[\\\\r\\\\n]*|\\\\s*[\\\\r\\\\n]+|\\\\s+(?!\\\\S)|\\\\s+"
-#define BOTH(regex) \
-    { "`pre_tokenizer`: " SPLIT(regex), "`pre_tokenizer`: " SPLIT("(?:" regex ")") }
-    static const char *const tops[][2] = {
-        BOTH(CONTRACTIONS "| ?\\\\p{L}+| ?\\\\p{N}+| ?[^\\\\s\\\\p{L}\\\\p{N}]+|\\\\s+(?!\\\\S)|\\\\s+"),
-        BOTH(GPT4("\\\\p{L}", "\\\\p{L}", "\\\\p{N}")),
-        BOTH(GPT4("\\\\p{L}", "\\\\p{L}", "\\\\p{N}{1,3}")),
-        BOTH(GPT4("[\\\\p{L}\\\\p{M}]", "\\\\p{L}\\\\p{M}", "\\\\p{N}")),
-        BOTH("\\\\p{N}"),
-        BOTH("\\\\p{N}{1,3}"),
-    };
-    static const char *const parts[] = {" ",
-                                        " ",
-                                        "\n",
-                                        "\r",
-                                        "\t",
-                                        "'",
-                                        "'",
-                                        "s",
-                                        "S",
-                                        "ſ",
-                                        "re",
-                                        "Ve",
-                                        "l",
-                                        "L",
-                                        "d",
-                                        "t",
-                                        "M",
-                                        "中",
-                                        "7",
-                                        "42",
-                                        "½",
-                                        ".",
-                                        "$",
-                                        "\x13",
-                                        "\x1c",
-                                        "\xcc\x81",
-                                        "\xc2\x85",
-                                        "\xc2\xa0",
-                                        "\xe1\xa0\x8e",
-                                        "\xe2\x80\xa8",
-                                        "😀"};
+    static const char *const sources[] = {GPT2_PATTERN,    QWEN_PATTERN, LLAMA3_PATTERN,
+                                          QWEN3_5_PATTERN, "\\p{N}",     "\\p{N}{1,3}"};
+    // clang-format off
+    static const char *const parts[] = {
+        " ", " ", "\n", "\r", "\t", "'", "'", "s", "S", "ſ", "re", "Ve", "l", "L", "d", "t", "M", "中", "7", "42",
+        "½", ".", "$", "\x13", "\x1c", "\xcc\x81", "\xc2\x85", "\xc2\xa0", "\xe1\xa0\x8e", "\xe2\x80\xa8", "😀"};
+    // clang-format on
     Text text = {0};
+    Search *search = NULL;
+    Error error;
     uint64_t seed = 1;
-    for (size_t i = 0; i < COUNT(tops); i++) {
-        Tokenizer *c = open_parts((Parts){.top = tops[i][0], .pairs = true});
-        Tokenizer *pcre2 = open_parts((Parts){.top = tops[i][1], .pairs = true});
-        for (int n = 0; c && pcre2 && n < 4000; n++) {
+    for (size_t i = 0; i < COUNT(sources); i++) {
+        text_truncate(&text, 0);
+        text_printf(&text, "(?:%s)", sources[i]);
+        Pattern *c = pattern_make(sources[i], &error), *pcre2 = pattern_make(text.data, &error);
+        for (int n = 0; n < 4000 && CHECK(c && pcre2, "%s", error.message); n++) {
             random_text(&text, &seed, parts, COUNT(parts), 12);
-            Slice slice = text_slice(&text);
-            if (!CHECK(same_ids(c, slice, pcre2, slice), "pattern %zu on \"%s\"", i, text.data)) break;
+            check_same_matches(c, pcre2, &search, text_slice(&text));
         }
-        tokenizer_close(c);
-        tokenizer_close(pcre2);
+        pattern_free(c);
+        pattern_free(pcre2);
     }
+    search_free(search);
     text_free(&text);
 }
 
@@ -215,13 +183,13 @@ TEST(tokenizer_patterns_in_c_agree_with_pcre2) {
 TEST(tokenizer_disarms_every_control_token) {
 #define ORDINARY                                                                            \
     "{`id`: 1, `content`: `<think>`, `normalized`: false, `lstrip`: true, `rstrip`: true}," \
-    "{`id`: 1, `content`: `[x`, `normalized`: false}, {`id`: 1, `content`: `<|K`, `normalized`: true, `single_word`: true}"
+    "{`id`: 1, `content`: `[x`, `normalized`: false}, {`id`: 1, `content`: `<|K`, `normalized`: true}"
 #define CONTROLS                                                                                              \
     "{`id`: 1, `content`: `<|a|>`, `normalized`: false}, {`id`: 1, `content`: `<|K|>`, `normalized`: true},"  \
     "{`id`: 1, `content`: `<｜b c｜>`, `normalized`: true}, {`id`: 1, `content`: `[x[x`, `special`: true}," \
     "{`id`: 1, `content`: `aa`, `special`: true}, {`id`: 1, `content`: `é`, `special`: true, `normalized`: true}"
     static const char *const normalizers[] = {
-        "null", "{`type`: `NFC`}", "{`type`: `NFKD`}",
+        "null", "{`type`: `NFC`}", "{`type`: `NFKC`}",
         "{`type`: `Sequence`, `normalizers`: [{`type`: `Prepend`, `prepend`: `▁`},"
         "{`type`: `Replace`, `pattern`: {`String`: ` `}, `content`: `▁`}]}"};
     static const char *const parts[] = {"<|a|>",    "<|K|>",     "<|\xe2\x84\xaa|>",
@@ -270,6 +238,26 @@ TEST(tokenizer_disarms_only_what_it_is_given) {
     text_put(&prompt, "<|a|>");
     encodes_to(t, text_slice(&prompt), false, "260 256 60 115 62 60 261");
     text_free(&prompt);
+    tokenizer_close(t);
+}
+
+TEST(tokenizer_disarms_a_disguised_token_that_comes_in_two_parts) {
+    Tokenizer *t = open_parts((Parts){.top = "`normalizer`: {`type`: `NFC`}, `added_tokens`: "
+                                             "[{`id`: 256, `content`: `<|K|>`, `normalized`: true}]"});
+    if (!t) return;
+    Text prompt = {0};
+    tokenizer_disarm(&prompt, t, slice_of("<|\xe2\x84\xaa"));  // the Kelvin sign, which NFC makes a K
+    tokenizer_disarm(&prompt, t, slice_of("|>"));
+    encodes_to(t, text_slice(&prompt), false, "60 124 75 124 62");
+    text_free(&prompt);
+    tokenizer_close(t);
+}
+
+TEST(tokenizer_spells_out_a_control_token_of_one_character) {
+    Tokenizer *t = open_parts((Parts){.top = "`added_tokens`: [{`id`: 256, `content`: `é`, `special`: true}]",
+                                      .vocab = "`é`: 256"});
+    if (!t) return;
+    encodes_to(t, slice_of("éé\xff"), false, "256 195 169");
     tokenizer_close(t);
 }
 
@@ -349,6 +337,24 @@ TEST(tokenizer_names_what_is_wrong_with_a_file) {
         {"pre-tokenizer {\"type\":\"Whitespace", {.top = "`pre_tokenizer`: {`type`: `Whitespace`}"}},
         {"post-processor {\"type\":\"Bert", {.top = "`post_processor`: {`type`: `BertProcessing`}"}},
         {"decoder {\"type\":\"ByteLevel", {.top = "`decoder`: {`type`: `ByteLevel`}"}},
+        {"normalizer {\"type\":\"NFD", {.top = "`normalizer`: {`type`: `NFD`}"}},
+        {"normalizer {\"type\":\"NFC",
+         {.top =
+              "`normalizer`: {`type`: `Sequence`, `normalizers`: [{`type`: `Prepend`, `prepend`: `▁`}, {`type`: `NFC`}]}"}},
+        {"MergedWithNext",
+         {.top =
+              "`pre_tokenizer`: {`type`: `Split`, `behavior`: `MergedWithNext`, `pattern`: {`Regex`: `a`}}"}},
+        {"Removed",
+         {.top = "`pre_tokenizer`: {`type`: `Split`, `behavior`: `Removed`, `pattern`: {`Regex`: `a`}}"}},
+        {"pre-tokenizer {\"type\":\"ByteLevel",
+         {.top =
+              "`pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: [{`type`: `Digits`}, {`type`: `ByteLevel`}]}"}},
+        {"single_word", {.top = "`added_tokens`: [{`id`: 256, `content`: `x`, `single_word`: true}]"}},
+        {"neither ByteLevel nor byte_fallback", {.model = "`byte_fallback`: false"}},
+        {"no token for the byte 00", {.model = "`vocab`: {`a`: 0}"}},
+        {"byte 41 is a control token",
+         {.top = "`added_tokens`: [{`id`: 65, `content`: `<0x41>`, `special`: true}]"}},
+        {"merge of a byte token", {.vocab = "`a`: 256, `a<0x00>`: 257", .merges = "`a <0x00>`"}},
         {"after ByteLevel",
          {.top = "`pre_tokenizer`: {`type`: `Sequence`, `pretokenizers`: [" BYTE_LEVEL "," BYTE_LEVEL "]}"}},
         {"at \\w+", {.top = "`pre_tokenizer`: " SPLIT("a|\\\\w+")}},

@@ -26,7 +26,7 @@ ADDED = [
     AddedToken("<left>", lstrip=True, normalized=False),
     AddedToken("<right>", rstrip=True, normalized=False),
     AddedToken("<both>", lstrip=True, rstrip=True, normalized=True),
-    AddedToken("qword", single_word=True, normalized=False),
+    AddedToken(" \n", rstrip=True, normalized=False),
     AddedToken("<K 中>", normalized=True),
 ]
 
@@ -40,7 +40,7 @@ ATOMS = [
     *[token.content for token in ADDED],
 ]
 CODE = (ROOT / "lib" / "base.c").read_text()
-EDGES = ["", " ", "a", " a", "  a ", "▁a", "\u0301", "<think> a<think>a", "qword", "가\u11a7"]
+EDGES = ["", " ", "a", " a", "  a ", "▁a", "\u0301", "<think> a<think>a", "<right> \n a", "가\u11a7"]
 LOOK_ALIKES = "".join(
     f" samestart{a}{b}" for a in "abcdefghijklmnop" for b in "abcdefghijklmnop"
 )  # for the piece cache
@@ -67,15 +67,12 @@ KINDS = {
     "qwen-marks": (norm.NFC(), byte_level(split(QWEN_MARKS)), {}),
     "llama3": (None, byte_level(split(LLAMA)), {"ignore_merges": True}),
     "other-patterns": (norm.NFKC(), byte_level(pre.Digits(False), split(r"[\p{Han}\u3040-\u30ff]+"), split(CASED)), {}),
-    "inverted": (norm.NFD(), byte_level(split(QWEN, "removed", True)), {}),
-    "with-previous": (norm.NFKD(), byte_level(pre.Split(".", "merged_with_previous")), {}),
-    "with-next": (None, byte_level(split(r"\x{a0}", "removed"), split(r"\s", "merged_with_next")), {}),
-    "contiguous": (None, byte_level(split(r"\p{L}", "contiguous", True)), {}),
+    "matches-only": (None, byte_level(split(QWEN, "removed", True), split(r"[^\x{a0}7]+", "removed", True)), {}),
+    "replace": (norm.Sequence([norm.NFKC(), norm.Replace(" ", "▁")]), None, FALLBACK),
     "prepend": (norm.Sequence([norm.Prepend("▁"), norm.Replace(" ", "▁")]), None, FALLBACK),
     "metaspace-first": (None, pre.Metaspace(prepend_scheme="first", split=False), FALLBACK),
     "metaspace-always": (None, pre.Metaspace(prepend_scheme="always", split=True), FALLBACK),
-    "unknown": (None, pre.Metaspace(prepend_scheme="never"), {"unk_token": "<unk>"}),
-    "unknown-fused": (None, pre.Metaspace(), {"unk_token": "<unk>", "fuse_unk": True}),
+    "metaspace-never": (None, pre.Sequence([pre.Metaspace(prepend_scheme="never"), pre.Digits(True)]), FALLBACK),
 }
 
 
