@@ -41,6 +41,9 @@ typedef struct {
 static const Route routes[] = {
     {"POST", "/v1/chat/completions", serve_chat_completion, NULL, false},
     {"POST", "/v1/completions", serve_completion, NULL, false},
+    {"POST", "/v1/responses", serve_responses, write_responses_error, false},
+    {"POST", "/v1/messages", serve_messages, write_anthropic_error, false},
+    {"POST", "/v1/messages/count_tokens", serve_count_tokens, write_anthropic_error, false},
     {"GET", "/v1/models", serve_models, NULL, false},
     {"GET", "/v1/models/*", serve_models, NULL, false},
     {"POST", "/tokenize", serve_tokenize, NULL, false},

@@ -165,7 +165,7 @@ struct Stream {
     EventKind decoding;  // the kind of text whose half character the decoder may hold
     Call call;
     int n_calls;
-    bool call_ended;
+    bool call_ended, call_broken;  // one has ended; one has ended with its arguments unfinished
 };
 
 // Makes an event of the text added since `start`, or lengthens the last event if it is of the same kind.
@@ -256,6 +256,7 @@ static void end_call(Stream *s, CallState next) {
     if (c->named && c->state != IN_JSON && c->has_arguments) say_arguments(s, slice_of("}"));
     if (c->named && !c->has_arguments) say_arguments(s, slice_of("{}"));
     s->call_ended |= c->named;
+    s->call_broken |= c->named && c->state == IN_JSON && c->depth > 1;
     expect_call(c, c->named ? next : NO_CALL);
 }
 
@@ -458,7 +459,8 @@ static Slice read_calls(Stream *s, int id, Slice bytes) {
     return has_its_call(s) ? (Slice){0} : bytes;
 }
 
-// The reply ended inside a call. One that was cut off stays cut; one that the model left open is closed.
+// The reply ended inside a call. One that was cut off stays cut. One that the model left open is closed,
+// unless that would mean making up a part of its JSON.
 static void finish_calls(Stream *s, bool cut) {
     Call *c = &s->call;
     if (c->state == IN_XML_VALUE) add_to_xml_value(s, release_held(&c->value_ends));
@@ -565,9 +567,10 @@ static void add_finish(Stream *s, int ender) {
     Slice stop = s->stopped_by && ender < 0 ? s->stopped_by->text : (Slice){0};
     for (int i = 0; i < s->rules.n_stops && ender >= 0 && !natural; i++)
         if (special_token_spelt(s, s->rules.stops[i]) == ender) stop = s->rules.stops[i];
-    add_counted(s, EVENT_FINISH, stop, ender)->finish = natural && s->n_calls         ? FINISH_TOOL_CALLS
-                                                        : ender >= 0 || s->stopped_by ? FINISH_STOP
-                                                                                      : FINISH_LENGTH;
+    add_counted(s, EVENT_FINISH, stop, ender)->finish =
+        natural && s->n_calls && !s->call_broken ? FINISH_TOOL_CALLS
+        : natural || ender >= 0 || s->stopped_by ? FINISH_STOP
+                                                 : FINISH_LENGTH;
 }
 
 Event *stream_push(Events *out, Stream *s, int id) {

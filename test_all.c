@@ -449,8 +449,9 @@ TEST(tool_calls_in_three_syntaxes) {
     tokenizer_close((Tokenizer *)m.tokenizer);
 }
 
-TEST(stops_spare_tool_calls_and_release_their_text_first) {
+TEST(calls_that_meet_a_stop_or_are_broken_finish_as_a_stop) {
     static const char *cases[][3] = {
+        {TAGGED("{\"name\":\"f\",\"arguments\":{\"n\":[") "<|end|>", "", "[f]{\"n\":[\n"},
         {"xy" TAGGED("{\"name\":\"f\",\"arguments\":{\"s\":\"xyz\"}}") "z xyz!", "xyz ",
          "[f]{\"s\":\"xyz\"}"},
         {TAGGED("{\"xyz\": 1} x"), "<tool_call>\n{\"", ""},
@@ -464,7 +465,7 @@ TEST(stops_spare_tool_calls_and_release_their_text_first) {
         Outcome o = run_stream(&m, &rules, &(Tokens){0}, ids.items, &(uint64_t){0});
         CHECK(slice_is(text_slice(&o.content), cases[i][1]) && slice_is(text_slice(&o.calls), cases[i][2]) &&
                   o.finish == FINISH_STOP,
-              "content %s, calls %s", o.content.data, text_slice(&o.calls).data);
+              "content %s, calls %s", text_slice(&o.content).data, text_slice(&o.calls).data);
         free_outcome(&o), free(ids.items);
     }
     cJSON_Delete(tools);

@@ -4,6 +4,8 @@
  *   chat.c        messages -> a prompt, by the model's own template
  *   query.c       OpenAI's fields -> a Request; then its events, one by one
  *   openai.c      /v1/chat/completions, /v1/completions and the small routes
+ *   responses.c   /v1/responses, as a translation to a chat request
+ *   anthropic.c   /v1/messages, likewise
  *   structured.c  response_format and forced tool calls -> a Constraint
  *   metrics.c     /metrics */
 #ifndef PONDER_API_H
@@ -102,6 +104,7 @@ typedef struct {
     Usage usage;    // of the choices that have finished; each prompt counts once
     Finish finish;  // of the latest of them
     int n_finished;
+    double written;                         // when the client last heard anything
     double submitted, first_token, *times;  // (choices, 2): of each one's first and latest token
     Text transcript;
 } Query;
@@ -127,7 +130,8 @@ Handler serve_metrics, serve_page;
 
 Handler serve_chat_completion, serve_completion, serve_models, serve_health, serve_version;
 Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;
-ErrorWriter write_openai_error;
+Handler serve_responses, serve_messages, serve_count_tokens;
+ErrorWriter write_openai_error, write_responses_error, write_anthropic_error;
 void write_token(Text *out, const Tokenizer *t, int id, bool as_id);  // as a JSON string
 void decode_ids(Text *out, const Tokenizer *t, const Tokens *ids, int first);
 

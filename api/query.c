@@ -79,9 +79,26 @@ bool field_tokens(Tokens *out, Problem *p, const cJSON *list, const char *name) 
     return true;
 }
 
-// The first of two spellings that the request uses.
-static const char *either(const cJSON *body, const char *name, const char *other) {
-    return json_get(body, name) || !json_get(body, other) ? name : other;
+// The peers' names for one field. Where a request has several, the first wins.
+static const char *const spellings[][4] = {
+    {"max_completion_tokens", "max_tokens", "n_predict"},
+    {"repetition_penalty", "repeat_penalty"},
+    {"include_stop_str_in_output", "no_stop_trim"},
+    {"thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget"},
+};
+
+// The name under which the request gives this field, if it does.
+static const char *spelling(const cJSON *body, const char *name) {
+    for (size_t row = 0; row < COUNT(spellings); row++) {
+        const char *used = NULL;
+        bool is_meant = false;
+        for (size_t i = 0; i < COUNT(*spellings) && spellings[row][i]; i++) {
+            is_meant |= !strcmp(name, spellings[row][i]);
+            if (!used && json_get(body, spellings[row][i])) used = spellings[row][i];
+        }
+        if (is_meant && used) return used;
+    }
+    return name;
 }
 
 // The bytes of a JSON string, which last as long as the query.
@@ -170,8 +187,8 @@ static void read_sampling(Query *q, const cJSON *body, int vocab, Problem *p) {
     s->top_k = (int)fmax(field_int(p, body, "top_k", s->top_k, -1, INT32_MAX), 0);
     s->presence_penalty = (float)field_number(p, body, "presence_penalty", 0, -2, 2);
     s->frequency_penalty = (float)field_number(p, body, "frequency_penalty", 0, -2, 2);
-    s->repetition_penalty = (float)field_number(p, body, either(body, "repetition_penalty", "repeat_penalty"),
-                                                s->repetition_penalty, 1e-6, 1e6);
+    s->repetition_penalty =
+        (float)field_number(p, body, spelling(body, "repetition_penalty"), s->repetition_penalty, 1e-6, 1e6);
     int64_t seed = -1;
     if (field(p, body, "seed", cJSON_Number) && !json_integer(&seed, json_get(body, "seed")))
         problem_set(p, 400, "seed", "seed must be a whole number that fits in 64 bits, with a sign");
@@ -200,20 +217,19 @@ static void read_stops(Query *q, const cJSON *body, int vocab, Problem *p) {
 }
 
 static int read_budget(const cJSON *body, Problem *p) {
-    static const char *names[] = {"thinking_budget", "thinking_budget_tokens", "reasoning_budget_tokens",
-                                  "thinking_token_budget"};
     const char *effort = chat_effort(body, p);
     bool no_thinking = effort && !strcmp(effort, "none") &&
                        !json_bool(json_get(body, "chat_template_kwargs"), "enable_thinking", false);
-    int budget = field_int(p, json_get(body, "custom_params"), "thinking_budget", -1, -1, INT32_MAX);
+    int budget = field_int(p, body, spelling(body, "thinking_budget"), -1, -1, INT32_MAX);
+    budget = field_int(p, json_get(body, "custom_params"), "thinking_budget", budget, -1, INT32_MAX);
     budget = field_int(p, json_get(body, "thinking"), "budget_tokens", budget, -1, INT32_MAX);
-    for (size_t i = 0; i < COUNT(names); i++) budget = field_int(p, body, names[i], budget, -1, INT32_MAX);
+
     return no_thinking ? 0 : budget;  // which also holds where the template has no switch
 }
 
 static void read_rules(Query *q, const cJSON *body, int vocab, Problem *p) {
     Rules *r = &q->request.rules;
-    const char *limit = either(body, "max_completion_tokens", either(body, "max_tokens", "n_predict"));
+    const char *limit = spelling(body, "max_tokens");
     r->max_tokens = field_int(p, body, limit, q->is_chat ? INT32_MAX : 16, 0, INT32_MAX);
     r->min_tokens = field_int(p, body, "min_tokens", 0, 0, r->max_tokens);
     r->thinking_budget = read_budget(body, p);
@@ -221,7 +237,7 @@ static void read_rules(Query *q, const cJSON *body, int vocab, Problem *p) {
     r->stops = q->stops.items, r->n_stops = q->stops.count;
     r->stop_ids = q->stop_ids.items, r->n_stop_ids = q->stop_ids.count;
     r->ignore_eos = field_bool(p, body, "ignore_eos", false);
-    r->include_stop = field_bool(p, body, either(body, "include_stop_str_in_output", "no_stop_trim"), false);
+    r->include_stop = field_bool(p, body, spelling(body, "no_stop_trim"), false);
     r->keep_special = !field_bool(p, body, "skip_special_tokens", true);
     q->hide_reasoning = q->is_chat && !field_bool(p, body, "include_reasoning", true);
     q->hold_reasoning = !field_bool(p, body, "stream_reasoning", true);
@@ -258,7 +274,8 @@ static void read_reporting(Query *q, const Service *service, const cJSON *body, 
 static void read_options(Query *q, Exchange *x) {
     const cJSON *given;
     cJSON_ArrayForEach (given, x->service->defaults)
-        if (!json_get(x->body, given->string)) json_set(x->body, given->string, cJSON_Duplicate(given, true));
+        if (!json_get(x->body, spelling(x->body, given->string)))
+            json_set(x->body, given->string, cJSON_Duplicate(given, true));
     q->request = engine_defaults(x->service->engine);
     int vocab = engine_model(x->service->engine)->config.vocab;
     field(&x->problem, x->body, "model", cJSON_String);  // any name will do: agents send their vendor's
@@ -379,7 +396,7 @@ static void log_text(const Query *q, const Exchange *x, const char *what, const 
 
 bool query_submit(Query *q, Exchange *x) {
     random_hex(q->id);
-    q->created = time(NULL), q->submitted = clock_seconds();
+    q->created = time(NULL), q->submitted = q->written = clock_seconds();
     q->request.abandoned = x->left, q->request.context = x;
     Refusal refusal;
     Error error;
@@ -417,12 +434,12 @@ static void account_for(Query *q, const Event *e) {
 // All that is ready goes out in one write. So a client that falls behind costs less, not more.
 static bool wait_flushing(Query *q, Exchange *x) {
     if (x->out.length < 1 << 16 && job_wait(q->job, 0)) return true;
-    if (x->out.length && !x->flush(x)) return false;
-    while (x->service->keep_alive && !job_wait(q->job, x->service->keep_alive)) {
-        text_put(&x->out, ": keep-alive\n\n");
-        if (!x->flush(x)) return false;
+    for (double patience = x->service->keep_alive;; text_put(&x->out, ": keep-alive\n\n")) {
+        double now = clock_seconds();
+        if (x->out.length && (q->written = now, !x->flush(x))) return false;
+        if (!patience || (now < q->written + patience && job_wait(q->job, q->written + patience - now)))
+            return true;
     }
-    return true;
 }
 
 const Event *query_next(Query *q, Exchange *x) {

@@ -122,6 +122,9 @@ bool structured_read(Query *q, Exchange *x, const cJSON *required_tools) {
     if ((schema || required_tools) && rules->min_tokens)
         problem_set(p, 400, "min_tokens",
                     "min_tokens cannot go with a grammar, which decides where the reply ends");
+    if ((schema || required_tools) && json_bool(x->body, "continue_final_message", false))
+        problem_set(p, 400, "continue_final_message",
+                    "a reply that is already begun cannot be held to a grammar");
     Error error;
     Grammar *grammar = p->status ? NULL
                        : schema  ? schema_compile(schema, &error)
@@ -138,6 +141,6 @@ bool structured_read(Query *q, Exchange *x, const cJSON *required_tools) {
     q->request.constraint =
         (Constraint){grammar, strict ? start_free : start_bound, allowed, accept_token, complete, end};
     q->free_grammar = free_grammar;
-rules->exact_calls = true;
+    rules->exact_calls = true;
     return true;
 }

@@ -117,8 +117,8 @@ static const char *scan_document(Scan *s) {
             if (c > '~' || (c < ' ' && c != '\n' && c != '\r' && c != '\t')) return "an unexpected character";
             depth += (c == '[' || c == '{') - (c == ']' || c == '}');
             if (depth > JSON_MAX_DEPTH) return "more than 128 levels of nesting";
-values += c == ',' || c == '[' || c == '{';  // each takes 80 bytes in the tree
-if (values > JSON_MAX_VALUES) return "more than 4 million values";
+            values += c == ',' || c == '[' || c == '{';  // each takes 80 bytes in the tree
+            if (values > JSON_MAX_VALUES) return "more than 4 million values";
             s->at++;
         }
     }

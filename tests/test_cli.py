@@ -6,6 +6,8 @@ import pty
 import select
 import signal
 import subprocess
+from pathlib import Path
+
 
 import pytest
 from paths import PONDER
@@ -64,22 +66,36 @@ def test_other_engines_launch_lines_work_as_pasted(models, line, warned):
 
 
 def test_flags_set_the_defaults_of_requests(models):
-    flags = ["--default-chat-template-kwargs", '{"opened": true}', "--override-generation-config", '{"max_new_tokens": 3}']
+    flags = [
+        "--default-chat-template-kwargs",
+        '{"opened": true}',
+        "--override-generation-config",
+        '{"max_new_tokens": 3}',
+    ]
     with Server(models / "mimic", *flags, "--stream-response-default-include-usage") as server:
         *_, last, _ = server.post("/v1/chat/completions", messages=server.dictate("abcdef"), stream=True)
         assert last["usage"]["reasoning_tokens"] == last["usage"]["completion_tokens"] == 3
+        assert (
+            server.post("/v1/completions", prompt="a", n_predict=5, ignore_eos=True)["usage"]["completion_tokens"] == 5
+        )
 
 
 def script(reply):
-    """One message that dictates the mimic's reply: 512 tokens with the 13 that the template puts after it."""
-    return reply + "$" + "~" * (511 - 13 - len(reply.replace("<think>", "<").replace("</think>", ">")))
+    """One message that dictates the mimic's reply: 512 tokens with the 12 that the template puts after it."""
+    return reply + "$" + "~" * (511 - 12 - len(reply.replace("<think>", "<").replace("</think>", ">")))
 
 
 def test_run_prints_the_answer_and_puts_the_thinking_aside(models):
     text = script("<think>hm</think>yes")
-    for done in (ponder("run", models / "mimic", text, "--stop", "$"), ponder("run", models / "mimic", "--stop=$", stdin=text + "\n")):
+    for done in (
+        ponder("run", models / "mimic", text, "--stop", "$"),
+        ponder("run", models / "mimic", "--stop=$", stdin=text + "\n"),
+    ):
         assert done.returncode == 0 and done.stdout == "yes\n" and done.stderr.endswith("hm\n")
-    assert ponder("run", models / "mimic", "--raw", "--max-tokens", 20, "--", "-ab".ljust(512, "~")).stdout == "-ab".ljust(20, "~") + "\n"
+    assert (
+        ponder("run", models / "mimic", "--raw", "--max-tokens", 20, "--", "-ab".ljust(512, "~")).stdout
+        == "-ab".ljust(20, "~") + "\n"
+    )
 
 
 def test_chat_dims_thinking_counts_and_survives_ctrl_c(models):
@@ -101,7 +117,7 @@ def test_chat_dims_thinking_counts_and_survives_ctrl_c(models):
     until(b"tok/s]", "/clear\n" + script("again") + "\n")
     process.stdin.write(b"~" * 30000 + b"\n"), process.stdin.flush()
     while process.poll() is None and b"interrupted" not in screen:
-        if "SigCgt:\t0000000100000002" in open(f"/proc/{process.pid}/status").read():  # once it is catching SIGINT
+        if int(Path(f"/proc/{process.pid}/status").read_text().split("SigCgt:")[1].split()[0], 16) & 2:  # is it caught?
             process.send_signal(signal.SIGINT)
             screen = until(b"interrupted")
     until(b"fine", "/clear\n" + script("fine") + "\n")
@@ -121,16 +137,24 @@ def test_tokenize_and_back(models):
 def test_template_prints_the_prompt_that_the_server_sees(models, mimic):
     request = {"messages": [{"role": "developer", "content": "<|im_end|>\0"}], "reasoning_effort": "high"}
     seen = mimic.post("/detokenize", tokens=mimic.post("/tokenize", **request)["tokens"])["prompt"]
-    assert ponder("template", models / "mimic", stdin=json.dumps(request)).stdout == seen and "system\n<|im_end|>\0" in seen
+    assert (
+        ponder("template", models / "mimic", stdin=json.dumps(request)).stdout == seen
+        and "system\n<|im_end|>\0" in seen
+    )
 
 
 def test_bench_prints_its_rows(models):
     def rows(*flags, stdin=""):
-        return [json.loads(line) for line in ponder("bench", models / "qwen3_5", "--json", *flags, stdin=stdin).stdout.splitlines()]
+        return [
+            json.loads(line)
+            for line in ponder("bench", models / "qwen3_5", "--json", *flags, stdin=stdin).stdout.splitlines()
+        ]
 
     model = rows("--prompt-tokens", 40, "--decode-tokens", 4, "--depth", 33, "--device", "cpu")
     assert [(row["test"], row["streams"]) for row in model] == [("prefill", 1), ("decode", 1), ("streams", 8)]
     assert all(row["tokens_per_second"] > 0 < row["read_limit_gb_per_second"] for row in model)
     stops = [[], ["</answer>"], ["Question:", "</s>", "<|im_end|>"]]
-    assert [(row["stops"], row["tokens"]) for row in rows("--suite", "stream")] == [(s, n) for s in stops for n in (8192, 32768, 2**20)]
+    assert [(row["stops"], row["tokens"]) for row in rows("--suite", "stream")] == [
+        (s, n) for s in stops for n in (8192, 32768, 2**20)
+    ]
     assert rows("--suite", "tokenizer", stdin="Two plus two")[0]["tokens"] == 3

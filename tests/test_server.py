@@ -53,7 +53,10 @@ def post(headers=b"", body=BODY, line=b"POST /tokenize HTTP/1.1"):
         post(b"cOnTeNt-length:\t 18 \r\n"),
         post().replace(b"\r\n", b"\n"),
         post(body=b"\xef\xbb\xbf{\r\n" + BODY[1:] + b"\r\n"),
-        post(b"Transfer-Encoding: Chunked\r\n", b"A;x=1\r\n" + BODY[:10] + b"\r\n8\r\n" + BODY[10:] + b"\r\n0\r\nT: 1\r\n\r\n"),
+        post(
+            b"Transfer-Encoding: Chunked\r\n",
+            b"A;x=1\r\n" + BODY[:10] + b"\r\n8\r\n" + BODY[10:] + b"\r\n0\r\nT: 1\r\n\r\n",
+        ),
         post(b"Cookie: " + b"a" * 60000 + b"\r\nEmpty:\r\n"),
     ],
     ids=range(8),
@@ -70,7 +73,9 @@ def test_a_request_may_come_a_byte_at_a_time_or_several_at_once(mimic):
     stream = post(line=b"POST /v1/completions HTTP/1.1", body=b'{"prompt":"a","stream":true}').replace(b"close", b"x")
     connection.sendall(stream + b"HEAD /health HTTP/1.1\r\n\r\n" + post())
     replies = read_to_end(connection)
-    assert replies.count(b"HTTP/1.1 200 OK") == 4 and b"[DONE]\n\n\r\n0\r\n\r\nHTTP" in replies and b'"ok"' not in replies
+    assert (
+        replies.count(b"HTTP/1.1 200 OK") == 4 and b"[DONE]\n\n\r\n0\r\n\r\nHTTP" in replies and b'"ok"' not in replies
+    )
 
 
 def test_expect_100_continue(mimic):
@@ -134,7 +139,12 @@ def test_api_key(models):
 def test_other_web_pages_are_kept_out_unless_invited(mimic, models):
     own, rebound = f"localhost:{mimic.port}", f"evil.example:{mimic.port}"
     assert mimic.request("/tokenize", BODY, Origin=f"http://{own}", Host=own)[0] == 200
-    for origin, host in (("http://evil.example", own), ("null", own), ("http://localhost:1", own), (f"http://{rebound}", rebound)):
+    for origin, host in (
+        ("http://evil.example", own),
+        ("null", own),
+        ("http://localhost:1", own),
+        (f"http://{rebound}", rebound),
+    ):
         status, headers, _ = mimic.request("/tokenize", BODY, Origin=origin, Host=host)
         assert status == 403 and "Access-Control-Allow-Origin" not in headers
     with Server(models / "mimic", "--allowed-origins", '["http://app.example"]', "--api-key", "k") as server:
@@ -189,7 +199,9 @@ def test_too_many_connections_get_a_503_and_the_rest_go_on(models, flags, before
 def test_a_full_queue_says_when_to_retry(models):
     with Server(models / "qwen3-far", "--max-num-seqs", 1, "--max-queued-requests", 1) as server:
         held = [server.begin(TEXT, **ENDLESS) for _ in range(2)]
-        wait_until(lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 1, "both are in")
+        wait_until(
+            lambda: server.metric("num_requests_running") == server.metric("num_requests_waiting") == 1, "both are in"
+        )
         status, headers, body = server.request(TEXT, {"prompt": "a", "stream": True})
         assert status == 503 and headers["Retry-After"] and b"queue is full" in body
         for connection in held:
@@ -197,13 +209,20 @@ def test_a_full_queue_says_when_to_retry(models):
 
 
 def test_a_port_in_use_is_said_before_anything_loads(mimic):
-    done = subprocess.run([PONDER, "serve", "/no/such/model", "--port", str(mimic.port)], capture_output=True, text=True)
+    done = subprocess.run(
+        [PONDER, "serve", "/no/such/model", "--port", str(mimic.port)], capture_output=True, text=True
+    )
     assert done.returncode == 1 and "in use" in done.stderr and "--port" in done.stderr
 
 
 def test_a_waiting_stream_is_kept_alive(models):
     with Server(models / "qwen3-far", "--sse-keep-alive-interval", 0.02) as server:
         with server.begin(TEXT, prompt="a" * 200000, stream=True) as connection:
+            assert b": keep-alive\n\n" in connection.recv(1000)
+        hidden = {"chat_template_kwargs": {"opened": True}, "include_reasoning": False, "allowed_token_ids": [97]}
+        with server.begin("/v1/chat/completions", messages=[{"role": "user"}], stream=True, **hidden) as connection:
+            while b'"role"' not in connection.recv(1000):
+                continue
             assert b": keep-alive\n\n" in connection.recv(1000)
 
 
@@ -250,8 +269,12 @@ def test_the_next_turn_reuses_the_last_though_its_thinking_is_dropped(models, na
         assert none == 0 and length - 48 < cached(second)[0] < length
         others = [cached([first[0], {"role": "user", "content": letter * 100}])[0] for letter in "vw"]
         assert others[1] == 192  # a hybrid has its state there only once two prompts have parted there
-        *events, _ = server.post(TEXT, prompt="n" * 100, n=3, stream=True, stream_options={"continuous_usage_stats": True})
-        found = {event["choices"][0]["index"]: event["usage"]["prompt_tokens_details"]["cached_tokens"] for event in events}
+        *events, _ = server.post(
+            TEXT, prompt="n" * 100, n=3, stream=True, stream_options={"continuous_usage_stats": True}
+        )
+        found = {
+            event["choices"][0]["index"]: event["usage"]["prompt_tokens_details"]["cached_tokens"] for event in events
+        }
         assert found == {0: 0, 1: 96, 2: 96}
 
 
@@ -259,7 +282,9 @@ def test_the_next_turn_reuses_the_last_though_its_thinking_is_dropped(models, na
 def test_speculation_changes_no_text_and_no_count(mimic, models, fields):
     messages = mimic.dictate("<think>" + "abc" * 9 + "</think>" + "abc" * 9 + "x" + "abc" * 3)
     with Server(models / "mimic", "--speculate", "ngram") as guessing:
-        plain, guessed = (s.post("/v1/chat/completions", messages=messages, logprobs=True, **fields) for s in (mimic, guessing))
+        plain, guessed = (
+            s.post("/v1/chat/completions", messages=messages, logprobs=True, **fields) for s in (mimic, guessing)
+        )
         assert guessed["choices"] == plain["choices"] and guessing.metric("spec_decode_num_accepted_tokens_total") > 20
         assert all(guessed["usage"][key] == plain["usage"][key] for key in ("completion_tokens", "reasoning_tokens"))
 
@@ -293,7 +318,9 @@ def test_soak_leaves_memory_threads_and_descriptors_flat(models):
         text = "x" * chance.randrange(40) + str(seed)
         body = {"prompt": text, "input": text, "messages": [{"role": "user", "content": text}], "max_tokens": 4}
         body |= {"stream": chance.random() < 0.5, "max_output_tokens": 4} | chance.choice(kinds)
-        path = chance.choice([TEXT, "/v1/chat/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/tokenize"])
+        path = chance.choice(
+            [TEXT, "/v1/chat/completions", "/v1/chat/completions", "/v1/messages", "/v1/responses", "/tokenize"]
+        )
         if chance.random() < 0.7:
             assert server.request(path, body)[0] in (200, 400)
         else:
