@@ -51,7 +51,8 @@ DEVICE uint32_t in_shared(const void *pointer) { return (uint32_t)__cvta_generic
 //     A, row g + 8       a.y             a.w             C, row g + 8     c.z          c.w
 //     B, column g        b0              b1
 DEVICE void mma(float4 &c, uint4 a, uint32_t b0, uint32_t b1) {
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3},{%4,%5,%6,%7},{%8,%9},{%0,%1,%2,%3};"
         : "+f"(c.x), "+f"(c.y), "+f"(c.z), "+f"(c.w)
         : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
@@ -511,7 +512,7 @@ struct Tile {
 };
 
 constexpr Tile TILES[] = {
-    {64, 8, 16, 8, 8, 4, 5},      // small, so that even a matrix of 4,096 rows needs few splits
+    {64, 8, 16, 8, 8, 4, 5},      // few rows, so that most matrices have enough tiles without a split
     {64, 16, 16, 16, 8, 3, 5},    //
     {128, 32, 32, 32, 8, 3, 3},   // more rows, or reading the tokens would cost more than the weights
     {128, 64, 32, 64, 8, 3, 2},   //
@@ -562,8 +563,7 @@ struct Piece {           // one block's share of a Product
 };
 
 // blockIdx.x chooses the tokens, so that blocks which run together share weights. y chooses the rows,
-// counting through the Linear's parts, and z the columns. The grid allows for the worst routing: spare blocks
-// get none.
+// counting through the Linear's parts, and z the columns. With experts, spare blocks find nothing to do.
 template <class S>
 DEVICE bool find_piece(Piece &piece, const Product &p) {
     const Linear *w = &p.w;
@@ -633,8 +633,9 @@ template <class S>
 DEVICE void multiply_f16(typename S::Sums &sums, typename S::Stage *stage) {
     UNROLLED for (int chunk = 0; chunk < S::CHUNKS; chunk += 4) {
         uint4 a[S::M][2];
-        UNROLLED for (int i = 0; i < 2 * S::M; i++) a[i / 2][i % 2] =
-            load_weights<S>(stage, i / 2, chunk + i % 2 * 2);
+        UNROLLED for (int i = 0; i < 2 * S::M; i++) {
+            a[i / 2][i % 2] = load_weights<S>(stage, i / 2, chunk + i % 2 * 2);
+        }
         UNROLLED for (int n = 0; n < S::N; n++) {
             uint4 b = load_matrices(
                 chunk_at<S::CHUNKS>(stage->tokens, S::first_token(n), chunk, lane() % 8, lane() / 8));
@@ -649,19 +650,19 @@ DEVICE void multiply_f16(typename S::Sums &sums, typename S::Stage *stage) {
 // The lane takes the same four columns of its token, and the checkpoint needs no rearranging.
 template <class S>
 DEVICE void multiply_fp8(typename S::Sums &sums, typename S::Stage *stage) {
+    int g = lane() / 4, t = lane() % 4;
     uint4 bytes[S::M];
     UNROLLED for (int chunk = 0; chunk < S::CHUNKS; chunk++) {
         uint4 a[S::M];
         UNROLLED for (int m = 0; m < S::M; m++) {
             if (chunk % 2 == 0) bytes[m] = load_weights<S>(stage, m, chunk);
-            uint2 first = widen(chunk % 2 ? bytes[m].z : bytes[m].x),
-                  second = widen(chunk % 2 ? bytes[m].w : bytes[m].y);
+            uint2 first = widen(chunk % 2 ? bytes[m].z : bytes[m].x);
+            uint2 second = widen(chunk % 2 ? bytes[m].w : bytes[m].y);
             a[m] = make_uint4(first.x, second.x, first.y, second.y);
         }
         UNROLLED for (int n = 0; n < S::N; n++) {
-            int g = lane() / 4, t = lane() % 4;
-            uint2 b = ((uint2 *)chunk_at<2 * S::CHUNKS>(stage->tokens, S::first_token(n), 2 * chunk, g,
-                                                        t / 2))[t % 2];
+            uint4 *eight = chunk_at<2 * S::CHUNKS>(stage->tokens, S::first_token(n), 2 * chunk, g, t / 2);
+            uint2 b = ((uint2 *)eight)[t % 2];
             UNROLLED for (int m = 0; m < S::M; m++) mma(sums[m][n], a[m], b.x, b.y);
         }
     }
@@ -670,7 +671,8 @@ DEVICE void multiply_fp8(typename S::Sums &sums, typename S::Stage *stage) {
 // Fills the ring. Every thread copies some of each stage's weights and tokens, and one row's scale.
 template <class S, int BYTES>  // in a weight: 1 for FP8, 2 for f16
 struct Feeder {
-    static constexpr int IN_CHUNK = 16 / BYTES, DEPTH = S::CHUNKS * IN_CHUNK;  // columns; and in a stage
+    static constexpr int IN_CHUNK = 16 / BYTES,
+                         DEPTH = S::CHUNKS * IN_CHUNK;  // columns: a chunk's, a stage's
     Copier<S::STRIP, S::CHUNKS, S::THREADS> strips[2];
     Copier<S::TOKENS, DEPTH / 8, S::THREADS> tokens;
     const Scale *scales;
@@ -719,8 +721,9 @@ template <class S>
 DEVICE void rescale(typename S::Sums &sums, const float *factors) {  // one step of Horner's rule: see Scale
     UNROLLED for (int m = 0; m < S::M; m++) {
         float first = factors[S::row(m)], second = factors[S::STRIP + S::row(m)];
-        UNROLLED for (int n = 0; n < S::N; n++) sums[m][n] =
-            make_float4(first, first, second, second) * sums[m][n];
+        UNROLLED for (int n = 0; n < S::N; n++) {
+            sums[m][n] = make_float4(first, first, second, second) * sums[m][n];
+        }
     }
 }
 
@@ -733,8 +736,7 @@ DEVICE void accumulate(typename S::Sums &sums, const Product &p, const Piece &pi
     for (int turn = 0; turn < AHEAD; turn++) feeder.copy_tokens_and_commit(turn);
     for (int turn = 0; feeder.has(turn); turn++) {
         await_copies<AHEAD - 1>();
-        __syncthreads();  // everyone's copies for this turn are here, and everyone is done with the last
-                          // stage
+        __syncthreads();  // all of this turn's copies are here, and nobody still reads the last turn's
         feeder.copy_weights(turn + AHEAD);
         feeder.copy_tokens_and_commit(turn + AHEAD);
         if (BYTES == 1) multiply_fp8<S>(sums, S::stage(turn));
@@ -762,8 +764,7 @@ DEVICE bool join_splits(typename S::Sums &sums, Scratch scratch) {
     return true;
 }
 
-// Each output has one writer, so the atomic addition changes no order. It just does not wait for the old
-// value.
+// Each output has one writer, so the atomic addition changes no order. It just need not wait for a load.
 DEVICE void put(float *to, float value, Ending ending) {
     if (ending == ADD) {
         atomicAdd(to, value);
@@ -819,19 +820,18 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_SM)
     store_sums<S>(sums, p, piece);
 }
 
-static int tile_for(int tokens) {  // the smallest that holds them
-    int size = 0;
-    while (size + 1 < (int)COUNT(TILES) && TILES[size].tokens < tokens) size++;
-    return size;
+// The smallest tile that holds the tokens. But the largest pays only when there are several to fill.
+static int tile_for(int tokens) {
+    int size = 0, largest = COUNT(TILES) - 1;
+    while (size < largest - 1 && TILES[size].tokens < tokens) size++;
+    return tokens > 2 * TILES[largest].tokens ? largest : size;
 }
 
 static int shared_bytes_of(Tile t) {
     return t.stages * ((t.rows + 2 * t.tokens) * t.chunks * 16 + t.rows * 4);
 }
 
-static int bytes_in_flight(Tile t) {
-    return (t.stages - 1) * t.rows * t.chunks * 16;
-}  // of a block's weights
+static int bytes_in_flight(Tile t) { return (t.stages - 1) * t.rows * t.chunks * 16; }  // of weights
 
 static int blocks_that_fit(const Gpu *g, Tile t) {  // on one SM. The system adds 1 KB to each
     return MAX(MIN(g->shared_per_sm / (shared_bytes_of(t) + 1024), t.blocks_per_sm), 1);

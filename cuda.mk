@@ -48,7 +48,7 @@ build/cuda/cuda.o: $(CUDA_SOURCE) build/cuda/choice
 
 EMULATOR_FLAGS := -std=c++17 -I. -isystem $(CUDA_HOME)/include -fno-strict-aliasing $(WARNINGS) -Wno-unknown-pragmas
 AS_EMULATED    := -x c++ -include tests/cuda/emulator.h
-CUDA_TESTS     := tests/cuda/test_operations tests/plain tests/runner lib/base
+CUDA_TESTS     := $(OBJECTS) $(patsubst %,build/release/tests/%.o,cuda/test_operations cuda/test_models plain runner)
 
 build/emulated/emulator.o: tests/cuda/emulator.cc tests/cuda/emulator.h
 	@mkdir -p $(@D)
@@ -64,7 +64,7 @@ build/sanitized/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h
 
 build/ponder-emulated: $(OBJECTS) build/release/main.o build/emulated/cuda.o
 build/emulated/measure: $(OBJECTS) build/emulated/tests/cuda/measure.o
-build/emulated/test: $(CUDA_TESTS:%=build/release/%.o) build/sanitized/tests/cuda/test_inside.o
+build/emulated/test: $(CUDA_TESTS) build/sanitized/tests/cuda/test_inside.o
 build/emulated/test: LDFLAGS += $(SANITIZE)
 build/ponder-emulated build/emulated/measure build/emulated/test: build/emulated/emulator.o
 	$(CXX) $(LDFLAGS) -o $@ $^ $(LIBS)
@@ -98,7 +98,7 @@ lint-cuda: build/lint/cuda.o $(patsubst %,build/lint/tests/cuda/%.o,emulator tes
 build/cuda/%.o: tests/cuda/%.cu $(CUDA_SOURCE) build/cuda/choice
 	$(NVCC) $(CUDA_FLAGS) $(GENCODE) -lineinfo -c -o $@ $<
 
-build/cuda/test: $(CUDA_TESTS:%=build/release/%.o) build/cuda/test_inside.o
+build/cuda/test: $(CUDA_TESTS) build/cuda/test_inside.o
 build/cuda/measure: $(OBJECTS) build/cuda/measure.o
 build/cuda/test build/cuda/measure:
 	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS) $(CUDA_LIBS)

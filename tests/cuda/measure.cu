@@ -20,11 +20,10 @@ extern "C" Backend *cuda_open(const Config *config, const Limits *limits, Error 
     return gpu = (Gpu *)open_gpu(config, limits, why);
 }
 
-#ifdef EMULATED
-#define SIZE(on_a_card, emulated) (emulated)
-#else
-#define SIZE(on_a_card, emulated) (on_a_card)
+#ifndef EMULATED
+#define EMULATED 0
 #endif
+#define SIZE(on_a_card, emulated) (EMULATED ? (emulated) : (on_a_card))
 
 static void need(bool ok) {
     if (!ok) printf("FAILED: %s\n", error.message), exit(1);
@@ -255,7 +254,7 @@ static Model *open_model(const char *config) {
     fclose(file);
     Options options = {};
     options.device = DEVICE_CUDA, options.dummy_weights = true, options.max_model_len = SIZE(8192, 256);
-    options.hf_overrides = SIZE((const char *)NULL, SHRUNKEN);
+    options.hf_overrides = SIZE(NULL, SHRUNKEN);
     Model *m = model_open(folder, &options, &error);
     remove(path.text), rmdir(folder);
     if (!m && strstr(error.message, "the weights need")) printf("skipped: %s\n", error.message), exit(0);

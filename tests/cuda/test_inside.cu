@@ -92,8 +92,9 @@ static void check_banks() {
         for (int row = 0; row < 8; row++)
             column |= bank(row, chunk), pairs[row / 4] |= bank(row, chunk) | bank(row, chunk ^ 1);
         CHECK(column == 255, "rows of %d: chunk %d of eight rows shares banks", CHUNKS, chunk);
-        CHECK(CHUNKS == 4 || (pairs[0] & pairs[1]) == 255, "rows of %d: pair %d of four rows shares banks",
-              CHUNKS, chunk);
+        if (CHUNKS > 4)
+            CHECK((pairs[0] & pairs[1]) == 255, "rows of %d: pair %d of four rows shares banks", CHUNKS,
+                  chunk);
     }
 }
 

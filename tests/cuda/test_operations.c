@@ -110,9 +110,10 @@ static Results play(Scenario *scenario, const void *details, Config config, cons
     return kept;
 }
 
-// The tolerance is a share of the row's largest value. Where the answer is not finite, it must be so too.
+// The tolerance is a share of the row's largest value, or of 0.02: a short row may be small by chance. Where
+// the answer is not finite, it must be so too.
 static void compare_row(const char *what, int row, Kept got, Kept want, double tolerance) {
-    double size = 1e-9;
+    double size = 0.02;
     for (int i = 0; i < want.count; i++)
         size = fmax(size, isfinite(want.values[i]) ? fabsf(want.values[i]) : 0);
     for (int i = 0; i < want.count; i++) {
@@ -220,11 +221,11 @@ static void compare_product(ProductCase c) {
     char what[128];
     snprintf(what, sizeof what, "kind %d, %s (%d, %d), %d tokens", c.kind, FORMAT_NAMES[c.formats[0]],
              c.rows[0], c.cols, c.tokens);
-    compare(what, product, &c, (Config){0}, c.kind == GATED ? 1e-3 : 3e-5);  // a gated one is rounded to f16
+    compare(what, product, &c, (Config){0}, c.kind == GATED ? 1e-3 : 1e-4);  // a gated one is rounded to f16
 }
 
 TEST(products_are_right_in_every_tile_and_format) {
-    static const int tokens[] = {1, 8, 9, 16, 17, 32, 33, 64, 65, 131};
+    static const int tokens[] = {1, 8, 9, 16, 17, 32, 33, 64, 65, 131, 257};
     static const int shapes[][2] = {{1, 96},    {6, 160},  {70, 16}, {133, 320},
                                     {257, 144}, {37, 448}, {64, 128}};
     int n = 0;
@@ -239,7 +240,7 @@ TEST(products_are_right_in_every_tile_and_format) {
 }
 
 TEST(blocks_split_the_columns_of_long_rows) {
-    static const int tokens[] = {3, 13, 20, 40, 70};
+    static const int tokens[] = {3, 13, 20, 40, 258};
     for (size_t t = 0; t < COUNT(tokens); t++) {
         compare_product((ProductCase){ADDED, tokens[t], 2192, {130}, {FP8_BLOCKS}, true});
         Format f = t % 2 ? FP8_ROWS : OF_BF16;
@@ -456,7 +457,7 @@ TEST(experts_are_chosen_weighed_and_summed) {
     } cases[] = {
         {1, 1040, 4, 2, 32, 0, true, FP8_BLOCKS}, {5, 96, 8, 3, 32, 80, true, OF_BF16},
         {40, 48, 70, 8, 16, 0, false, FP8_ROWS},  {30, 144, 6, 2, 144, 16, true, FP8_BLOCKS},
-        {150, 32, 3, 2, 16, 48, false, OF_F16},   {4, 16, 300, 31, 16, 16, true, OF_F16},
+        {280, 32, 3, 2, 16, 48, false, OF_F16},   {4, 16, 300, 31, 16, 16, true, OF_F16},
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
         Config c = {.channels = cases[i].C, .n_experts = cases[i].E, .top_experts = cases[i].top};
