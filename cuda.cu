@@ -30,9 +30,9 @@
 
 #include "ponder.h"
 
-#define MEMBER __device__ __forceinline__
-#define DEVICE static MEMBER
-#define UNROLLED _Pragma("unroll")  // an array stays in registers only if its indices are constants
+#define MEMBER __device__ __forceinline__  // a member function that runs on the card
+#define DEVICE static MEMBER               // any other that does
+#define UNROLLED _Pragma("unroll")         // an array stays in registers only if its indices are constants
 
 // ---- 1. Instructions --------------------------------------------------------
 
@@ -364,30 +364,51 @@ static bool gpu_read(Backend *b, void *host, const void *from, size_t bytes) {
            CUDA(g, cudaStreamSynchronize(g->stream));
 }
 
-// Tensor cores want both operands in one format, so BF16 and F32 weights become f16 as they are loaded. For
-// BF16 that is exact from 0.000008 to 65,504, and off by at most 0.00000003 below.
-static __global__ void narrow_weights(__half *to, const void *from, Type type, int count) {
+// Tensor cores want both operands in one format, so BF16 and F32 weights become f16 as they are loaded. An
+// f16 has more digits than a BF16, but far less range. So each matrix is divided by a power of two that
+// brings its largest weight near the top of that range. Then a BF16 weight is exact unless it is a billion
+// times smaller.
+template <int BYTES>
+static float unit_for_f16(const void *data, size_t count) {
+    int16_t largest = 90;  // exponent field. 255 is for infinity and NaN
+    for (size_t i = 0; i < count; i++) {
+        uint16_t top;
+        memcpy(&top, (const char *)data + (i + 1) * BYTES - 2, 2);
+        int16_t exponent = top >> 7 & 255;
+        if (exponent == 255) exponent = 0;
+        largest = MAX(largest, exponent);
+    }
+    return ldexpf(1, largest - 127 - 14);
+}
+
+static __global__ void narrow_weights(__half *to, const void *from, Type type, float gain, int count) {
     begin_kernel();
     int i = (int)blockIdx.x * BLOCK + thread();
     if (i >= count) return;
     uint32_t bits = type == F32 ? ((const uint32_t *)from)[i] : (uint32_t)((const uint16_t *)from)[i] << 16;
     float x;
     memcpy(&x, &bits, 4);
-    to[i] = narrow(x);
+    to[i] = __float2half_rn(gain * x);
 }
 
-static void write_weights(Gpu *g, void *to, const Matrix *w) {
+// Returns the scale that makes up for the division.
+static float write_weights(Gpu *g, void *to, const Matrix *w) {
     size_t count = (size_t)w->rows * w->cols, size = type_size(w->type), most = g->scratch_bytes / size;
-    if (w->type == FP8 || w->type == F16) return gpu_write(g, to, w->data, count * size);
+    if (w->type == FP8 || w->type == F16) {
+        gpu_write(g, to, w->data, count * size);
+        return 1;
+    }
+    float unit = w->type == F32 ? unit_for_f16<4>(w->data, count) : unit_for_f16<2>(w->data, count);
     for (size_t done = 0; done < count; done += most) {
         int n = (int)MIN(most, count - done);
         gpu_write(g, g->scratch.parts, (const char *)w->data + done * size, n * size);
         launch(g, narrow_weights, CEIL_DIV(n, BLOCK), BLOCK, 0, (__half *)to + done,
-               (const void *)g->scratch.parts, w->type, n);
+               (const void *)g->scratch.parts, w->type, 1 / unit, n);
     }
+    return unit;
 }
 
-// An FP8 row is a sum over blocks of 128 columns, s0 p0 + s1 p1 + s2 p2, where s is a block's scale and p its
+// A row is a sum over blocks of 128 columns, s0 p0 + s1 p1 + s2 p2, where s is a block's scale and p its
 // product with the input. Horner's rule needs only one accumulator for that: s2 (p2 + s1/s2 (p1 + s0/s1 p0)).
 // So each scale is stored beside its ratio to the next, and none may be quite 0.
 constexpr int SCALE_COLS = 128;
@@ -396,11 +417,11 @@ struct Scale {
     float own, over_next;
 };
 
-static std::vector<Scale> chain_scales(const Matrix *w) {
+static std::vector<Scale> chain_scales(const Matrix *w, float unit) {
     size_t across = CEIL_DIV(w->cols, w->block_cols);
     std::vector<Scale> scales(across * CEIL_DIV(w->rows, w->block_rows));
     for (size_t i = scales.size(); i--;) {
-        float own = w->scales ? float_at(w->scales, F32, i) : 1;
+        float own = unit * (w->scales ? float_at(w->scales, F32, i) : 1);
         if (fabsf(own) < 1e-20f) own = 1e-20f;
         scales[i] = {own, (i + 1) % across ? own / scales[i + 1].own : 1};
     }
@@ -416,22 +437,23 @@ static bool gpu_load(Backend *b, Matrix *w, bool int8, Error *error) {
     Gpu *g = (Gpu *)b;
     if (int8 || w->type == INT8) return fail(error, "a GPU does not run int8. Use --quantization fp8");
     if (w->cols % 16) return fail(error, "a GPU needs a multiple of 16 columns, not %d", w->cols);
+
     if (w->scales && w->type != FP8) return fail(error, "on a GPU only FP8 matrices can have scales");
     if (!w->scales) w->block_rows = w->rows, w->block_cols = w->cols;
     if (w->block_cols != SCALE_COLS && w->block_cols < w->cols)
         return fail(error, "a GPU needs a scale for each 128 columns or for a whole row, not for each %d",
                     w->block_cols);
     bool fp8 = w->type == FP8;
-    std::vector<Scale> scales = fp8 ? chain_scales(w) : std::vector<Scale>();
-    size_t bytes = (size_t)w->rows * w->cols * (fp8 ? 1 : 2), scale_bytes = scales.size() * sizeof(Scale);
-    void *data = reserve(g, bytes), *chain = fp8 ? reserve(g, scale_bytes) : NULL;
-    if (!data || (fp8 && !chain))
+    size_t bytes = (size_t)w->rows * w->cols * (fp8 ? 1 : 2);
+    size_t n_scales = (size_t)CEIL_DIV(w->rows, w->block_rows) * CEIL_DIV(w->cols, w->block_cols);
+    void *data = reserve(g, bytes), *scales = reserve(g, n_scales * sizeof(Scale));
+    if (!data || !scales)
         return healthy(g, error) &&
                fail(error, "%s has no room for %.1f MiB more of weights. Try %sa smaller model", g->name,
                     (double)bytes / (1 << 20), fp8 ? "" : "--quantization fp8, or ");
-    write_weights(g, data, w);
-    if (fp8) gpu_write(g, chain, scales.data(), scale_bytes);
-    w->type = fp8 ? FP8 : F16, w->data = data, w->scales = (const float *)chain;
+    float unit = write_weights(g, data, w);
+    gpu_write(g, scales, chain_scales(w, unit).data(), n_scales * sizeof(Scale));
+    w->type = fp8 ? FP8 : F16, w->data = data, w->scales = (const float *)scales;
     return healthy(g, error);
 }
 
@@ -450,7 +472,7 @@ static __global__ void embed(Rows x, Matrix table, Step step) {
     __half_raw weight;
     weight.x =
         fp8 ? (uint16_t)widen(((const uint8_t *)table.data)[at]).x : ((const uint16_t *)table.data)[at];
-    float scale = fp8 ? FP8_UNIT * scales_of_row(table, id)[channel / table.block_cols].own : 1;
+    float scale = (fp8 ? FP8_UNIT : 1) * scales_of_row(table, id)[channel / table.block_cols].own;
     row_of<float>(x, (int)blockIdx.x)[channel] = scale * __half2float(weight);
 }
 
@@ -690,14 +712,14 @@ struct Feeder {
                    [&](int i) { return piece.out_row(i) / readers; });
         const Matrix &w = *(thread() < S::STRIP ? piece.w[0] : piece.w[1]);
         int row = thread() < S::STRIP ? piece.row[0] + thread() : piece.row[1] + thread() - S::STRIP;
-        scales = BYTES == 1 && thread() < S::ROWS && row < w.rows ? scales_of_row(w, row) : NULL;
+        scales = thread() < S::ROWS && row < w.rows ? scales_of_row(w, row) : NULL;
         by_block = w.block_cols < w.cols;
     }
 
     MEMBER unsigned column(int turn) const { return begin + turn * DEPTH; }
     MEMBER bool has(int turn) const { return column(turn) < end; }
     MEMBER bool ends_scale(int turn) const {
-        return BYTES == 1 && (!has(turn + 1) || column(turn + 1) % SCALE_COLS == 0);
+        return !has(turn + 1) || (BYTES == 1 && column(turn + 1) % SCALE_COLS == 0);
     }
 
     MEMBER void copy_weights(int turn) const {
@@ -973,8 +995,8 @@ static __global__ void rotate_and_store(Heads h) {
     if (kv_head >= h.c.kv_heads) return;
     bool is_key = kv_head >= 0, spoilt = false;
     float *x = is_key ? h.query(t, h.c.heads) + kv_head * D : h.query(t, head);
-    const float *weight = is_key ? h.k_norm : h.q_norm,
-                *rotation = h.step.rotations + (size_t)t * h.c.rotated;
+    const float *weight = is_key ? h.k_norm : h.q_norm;
+    const float *rotation = h.step.rotations + (size_t)t * h.c.rotated;
     float y[LARGEST_HEAD / 32], v[LARGEST_HEAD / 32], squares = 0;
     UNROLLED for (int j = 0, i = lane(); j < LARGEST_HEAD / 32; j++, i += 32) {
         y[j] = i < D ? turned(x, weight, rotation, h.c.rotated / 2, i) : 0;
@@ -1011,8 +1033,7 @@ static void gpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
  *
  * The H / G query heads that share a key head are rows of the same mma, so each page is read once for all of
  * them. In a prompt the bound is the tensor cores. In decoding it is memory, and a sequence has too few
- * queries to fill the card. So the host cuts long pasts into parts, and the last block to finish merges them.
- */
+ * queries to fill the card. So the host cuts long pasts into parts, which the last block to end merges. */
 
 constexpr int JOB_QUERIES = 64, JOB_THREADS = 128;
 
@@ -1065,8 +1086,7 @@ DEVICE void copy_page(uint4 *stage, const Heads &h, const int *pages, int kv_hea
     commit_copies();
 }
 
-// scores (16 queries, 32 keys) = q k'. A key is a row in memory and a column of B, which is what the mma
-// wants.
+// scores (16 queries, 32 keys) = q k'. A key is a row in memory, which is how the mma wants a column of B.
 template <int D>
 DEVICE void score_page(float4 (&scores)[4], uint4 *queries, uint4 *keys) {
     constexpr int CHUNKS = Flash<D>::CHUNKS;
@@ -1088,7 +1108,7 @@ DEVICE float weight_of(float score, float largest) {
 
 // Turns scores into weights, for the keys up to `seen` of the page. Four lanes share a query's keys.
 template <int D>
-DEVICE void soften(Flash<D> &f, float4 (&scores)[4], const int (&seen)[2], float scale) {
+DEVICE void softmax_page(Flash<D> &f, float4 (&scores)[4], const int (&seen)[2], float scale) {
     float shrink[2];
     UNROLLED for (int r = 0; r < 2; r++) {
         auto score = [&](int i) -> float & {
@@ -1155,8 +1175,8 @@ DEVICE void merge_parts(Rows out, const float4 *parts, const Heads &h, const Job
         for (int part = 0; part < job.n_parts; part++) {
             const float4 *result = parts + (part * JOB_QUERIES + row) * RESULT;
             float2 own = *(const float2 *)(result + D / 4);
-            float both = fmaxf(largest, own.x), shrink = weight_of(largest, both),
-                  weight = weight_of(own.x, both);
+            float both = fmaxf(largest, own.x);
+            float shrink = weight_of(largest, both), weight = weight_of(own.x, both);
             sum = shrink * sum + weight * result[four];
             total = shrink * total + weight * own.y, largest = both;
         }
@@ -1170,6 +1190,7 @@ DEVICE void merge_parts(Rows out, const float4 *parts, const Heads &h, const Job
     }
 }
 
+// One block for each job and key head. Each of its four warps has 16 of the job's queries.
 template <int D>
 static __global__ void __launch_bounds__(JOB_THREADS, 2) attend(Rows out, Heads h, Scratch scratch) {
     using F = Flash<D>;
@@ -1199,7 +1220,7 @@ static __global__ void __launch_bounds__(JOB_THREADS, 2) attend(Rows out, Heads 
         if (16 * warp() >= job.n_queries) continue;  // in decoding, three warps only copy
         float4 scores[4] = {};
         score_page<D>(scores, queries, stage(turn));
-        soften(f, scores, {own[0] - position(turn), own[1] - position(turn)}, scale);
+        softmax_page(f, scores, {own[0] - position(turn), own[1] - position(turn)}, scale);
         add_values(f, scores, stage(turn) + F::PAGE);
     }
 
@@ -1244,8 +1265,8 @@ static std::vector<Job> plan_jobs(const Gpu *g, const Batch *batch) {
     for (int s = 0; s < batch->n_spans; s++) {
         int first = batch->spans[s].first * group, count = batch->spans[s].count * group;
         for (int q = (CEIL_DIV(count, JOB_QUERIES) - 1) * JOB_QUERIES; q >= 0; q -= JOB_QUERIES) {
-            int n = MIN(count - q, JOB_QUERIES),
-                end = batch->tokens[(first + q + n - 1) / group].position + 1;
+            int n = MIN(count - q, JOB_QUERIES);
+            int end = batch->tokens[(first + q + n - 1) / group].position + 1;
             whole.push_back({first + q, n, 0, end, s, 0, 1, 0});
             all_pages += CEIL_DIV(end, PAGE_TOKENS);
         }
@@ -1274,8 +1295,7 @@ static void gpu_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
 // ---- 8. DeltaNet ------------------------------------------------------------
 
 // One thread for each channel of each token. A span may overwrite the window that it starts from, so all that
-// touches windows falls to the thread of its first token: the first few outputs, and then the saves, in
-// order.
+// touches windows falls to the thread of its first token: the first few outputs, then the saves in order.
 static __global__ void convolve(Rows mixed, Rows projected, const float *taps, float *windows, int n_taps,
                                 Step step) {
     begin_kernel();
@@ -1348,7 +1368,7 @@ DEVICE void prepare_token(Prepared &p, const Delta &d, int t, int head) {
     for (int i = lane(); i < DELTA_SIZE; i += 32) p.v[i] = i < Dv ? mixed[2 * Hk * Dk + head * Dv + i] : 0;
     if (lane() > 0) return;
     float x = a[head] + d.dt_bias[head], softplus = x > 20 ? x : log1pf(expf(x));
-    p.decay = expf(-expf(d.a_log[head]) * softplus), p.beta = sigmoid(b[head]),
+    p.decay = expf(-expf(d.a_log[head]) * softplus), p.beta = sigmoid(b[head]);
     p.save = d.step.tokens[t].save;
 }
 
@@ -1483,8 +1503,8 @@ static __global__ void __launch_bounds__(BLOCK) summarize(Summary *summaries, Ro
     Ranking &r = *(Ranking *)shared_memory();
     int n_slices = (int)gridDim.y, first = (int)blockIdx.y * SLICE, n = min(logits.width - first, SLICE);
     const float *row = row_of<float>(logits, (int)blockIdx.x);
-    SliceSummary *slices = (SliceSummary *)scratch.parts + (size_t)blockIdx.x * n_slices,
-                 &own = slices[blockIdx.y];
+    SliceSummary *slices = (SliceSummary *)scratch.parts + (size_t)blockIdx.x * n_slices;
+    SliceSummary &own = slices[blockIdx.y];
     auto largest_found = [&] { return fmaxf(row[id_of(r.best[0])], -3e38f); };  // finite, to subtract it
 
     find_best(r, n, [&](int i) { return rank_of(row[first + i], first + i); });
@@ -1515,12 +1535,11 @@ static void gpu_summarize(Backend *b, Rows logits) {
 // ---- 10. Steps --------------------------------------------------------------
 /* A step is several hundred kernels, and launching them one by one can take longer than running them. A graph
  * records the launches once and replays them all. It also freezes their arguments. So whatever changes from
- * step to step travels in one buffer, at places that depend only on the numbers of tokens, spans and outputs.
- */
+ * step to step travels in one buffer, at places fixed by the counts of tokens, spans and outputs. */
 
 static size_t batch_room(const Gpu *g) {
-    size_t T = g->limits.max_tokens, spans = g->limits.max_spans,
-           pages = CEIL_DIV(g->limits.max_context, PAGE_TOKENS);
+    size_t T = g->limits.max_tokens, spans = g->limits.max_spans;
+    size_t pages = CEIL_DIV(g->limits.max_context, PAGE_TOKENS);
     return T * (sizeof(Token) + sizeof(int) + g->config.rotated * sizeof(float)) +
            spans * (sizeof(Span) + pages * sizeof(int) + 16) + g->limits.max_outputs * sizeof(int) +
            most_jobs(g, (int)T, (int)spans) * sizeof(Job) + 6 * 16;
@@ -1544,10 +1563,10 @@ static void send_batch(Gpu *g, const Batch *batch) {
     g->step.sources = append(g, batch->sources, batch->n_tokens);
     g->step.rotations = append(g, batch->rotations, (size_t)batch->n_tokens * g->config.rotated);
     g->step.jobs = append(g, jobs.data(), jobs.size());
+    // The page tables vary in length, so they come last.
     for (Span *span = (Span *)g->host_batch, *end = span + batch->n_spans; span < end; span++) {
         int last = batch->tokens[span->first + span->count - 1].position;
-        span->pages =
-            append(g, span->pages, last / PAGE_TOKENS + 1);  // their lengths vary, so they come last
+        span->pages = append(g, span->pages, last / PAGE_TOKENS + 1);
     }
     gpu_write(g, g->device_batch, g->host_batch, g->batch_bytes);
 }
@@ -1563,11 +1582,12 @@ static bool record_graph(Gpu *g, Graph *graph, void *context) {
     return made;
 }
 
-// Only steps that decode get a graph. A prompt's size seldom comes again, and its kernels outlast their
-// launches.
+// Only steps that decode get a graph. A prompt's size seldom comes again, and its kernels are long anyway.
 static cudaGraphExec_t graph_for(Gpu *g, const Batch *batch, void (*pass)(void *), void *context) {
-    const size_t MOST_GRAPHS = 128;
-    if (!g->use_graphs || batch->n_tokens > 8 * batch->n_spans) return NULL;
+    enum { MOST_GRAPHS = 128, LONGEST_DRAFT = 15 };
+    if (!g->use_graphs) return NULL;
+    for (int s = 0; s < batch->n_spans; s++)
+        if (batch->spans[s].count > LONGEST_DRAFT + 1) return NULL;
     Graph graph = {pass, batch->n_tokens, batch->n_spans, batch->n_outputs, NULL};
     for (auto known = g->graphs.begin(); known != g->graphs.end(); ++known) {
         if (known->pass != pass || known->n_tokens != graph.n_tokens || known->n_spans != graph.n_spans ||
@@ -1667,7 +1687,7 @@ static bool find_card(Gpu *g, Error *error) {
     return CUDA(g, cudaStreamCreateWithFlags(&g->stream, cudaStreamNonBlocking)) || healthy(g, error);
 }
 
-// Kernels take turns with the scratch memory, so it is as large as the neediest one asks.
+// Kernels take turns with the scratch memory, so it suits the neediest. Returns the number of counters.
 static size_t plan_scratch(Gpu *g) {
     size_t slots = 2 * (size_t)extra_jobs(g) * g->config.kv_heads, outputs = g->limits.max_outputs;
     size_t arrivals = MAX(slots, outputs);
@@ -1683,8 +1703,8 @@ static size_t plan_scratch(Gpu *g) {
 
 static bool make_workspace(Gpu *g, Error *error) {
     const Config *c = &g->config;
-    size_t needed = 0, arrivals = plan_scratch(g),
-           summary_bytes = MAX(g->limits.max_outputs, 1) * sizeof(Summary);
+    size_t needed = 0, arrivals = plan_scratch(g);
+    size_t summary_bytes = MAX(g->limits.max_outputs, 1) * sizeof(Summary);
     bool ok = true;
     auto take = [&](size_t bytes) {
         void *memory = ok ? gpu_allocate(g, bytes) : NULL;

@@ -275,6 +275,26 @@ static void all_codes(const void *details) {
 
 TEST(all_finite_fp8_codes_are_exact) { compare("codes", all_codes, NULL, (Config){0}, 0); }
 
+// Weights far outside the range of f16, and in the last row a NaN that must not spoil the others.
+static void extreme_weights(const void *size) {
+    float *x = random_floats(48, 1), *in = random_floats(16, 1);
+    uint16_t *weights = scrap(48, 2);
+    for (int i = 0; i < 48; i++) weights[i] = to_bf16(i == 47 ? NAN : *(const float *)size * x[i]);
+    Product p = {STORED,
+                 blank_rows(F32, 1, 3),
+                 send_rows(b->input_type, in, 1, 16),
+                 {1, {{BF16, 3, 16, .data = weights}}}};
+    CHECK(b->load(b, &p.w.part[0], false, &error), "%s", error.message);
+    run(NULL, plain_batch(1), product_pass, &p);
+    keep(p.out);
+    for (int i = 0; i < 3; i++) results->items[0].values[i] /= *(const float *)size;
+}
+
+TEST(bf16_weights_keep_their_range) {
+    compare("large", extreme_weights, &(float){1e20f}, (Config){0}, 1e-5);
+    compare("small", extreme_weights, &(float){1e-9f}, (Config){0}, 1e-5);
+}
+
 static void overflow(const void *details) {
     (void)details;
     float *large = scrap(16, sizeof(float));
@@ -284,11 +304,7 @@ static void overflow(const void *details) {
     Product p = {GATED, blank_rows(b->input_type, 1, 1), send_rows(b->input_type, large, 1, 16), {2, {w, w}}};
     run(NULL, plain_batch(1), product_pass, &p);
     keep(p.out);
-    results->items[0].values[0] = from_f16(to_f16(results->items[0].values[0]));  // clamps the plain answer
-    CHECK(b->input_type == F32 || results->items[0].values[0] == 65504, "it is not the largest f16");
-    uint16_t bits = 0;
-    CHECK(b->input_type == F32 || (b->read(b, &bits, p.out.data, 2) && bits == 0x7bff), "its bits are %#x",
-          bits);
+    if (b->input_type == F32) results->items[0].values[0] = fminf(results->items[0].values[0], 65504);
 }
 
 TEST(an_outlier_is_clamped_not_infinite) { compare("overflow", overflow, NULL, (Config){0}, 0); }

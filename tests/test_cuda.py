@@ -1,0 +1,115 @@
+"""The whole program with cuda.cu on the emulator. `make test-cuda` builds what these tests run."""
+
+import json
+import os
+import re
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from checkpoints import CASES
+from paths import PONDER, ROOT, SHARED, needs_shared
+from serving import Server, check_logprobs
+
+EMULATED, MEASURE = ROOT / "build" / "ponder-emulated", ROOT / "build" / "emulated" / "measure"
+GOLDEN = sorted(path.parent.name for path in SHARED.glob("golden/*/expected.json"))
+SMALL_CARD = os.environ | {"PONDER_EMULATOR_MB": "160"}
+
+pytestmark = [
+    pytest.mark.heavy,
+    pytest.mark.skipif(not EMULATED.exists(), reason="`make emulated` has not run; it needs the CUDA Toolkit"),
+]
+
+
+def serve(folder, *flags, cache=("--kv-cache-memory-bytes", "12M")):
+    flags = ("--device", "cuda", "--max-num-batched-tokens", 256, *cache, *flags)
+    server = Server(folder, *flags, binary=EMULATED, env=SMALL_CARD)
+    assert "emulated GPU" in server.log
+    return server
+
+
+def run(folder, *flags, binary=EMULATED, **settings):
+    command = [binary, "run", folder, "hi", "--max-tokens", 4, "--temperature", 0, *flags]
+    done = subprocess.run(list(map(str, command)), env=SMALL_CARD | settings, capture_output=True, timeout=600)
+    return done.returncode, done.stdout, done.stderr.decode().splitlines()
+
+
+@needs_shared
+@pytest.mark.parametrize("name", GOLDEN or ["none"])
+def test_golden_checkpoint_gives_transformers_logprobs_and_tokens(name):
+    with serve(SHARED / "golden" / name) as server:
+        check_logprobs(server, SHARED / "golden" / name, largest=0.1, rms=0.02)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.gap])
+def test_seeded_checkpoint_gives_transformers_logprobs(models, name):
+    with serve(models / name) as server:
+        check_logprobs(server, models / name, largest=0.05, rms=0.01)
+
+
+@needs_shared
+@pytest.mark.parametrize(("name", "speculate"), [("qwen3-fp8", "ngram"), ("qwen3_5", "mtp")])
+def test_batches_chunks_cached_prefixes_and_drafts_keep_the_greedy_tokens(name, speculate):
+    expected = json.loads((SHARED / "golden" / name / "expected.json").read_text())
+    ids, greedy = expected["input_ids"], expected["greedy_ids"]
+    with serve(SHARED / "golden" / name, "--max-num-batched-tokens", 48, "--speculate", speculate) as server:
+
+        def continues(known):
+            asked = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 5}
+            reply = server.post("/v1/completions", prompt=ids + greedy[:known], **asked)
+            return reply["choices"][0]["token_ids"] == greedy[known : known + 5]
+
+        assert continues(0)
+        with ThreadPoolExecutor(3) as pool:
+            assert all(pool.map(continues, [0, 4, 11]))
+        assert server.metric("prefix_cache_hits_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "why"), [("mma", "its kernels differ from the CPU's"), ("driver", "there is no NVIDIA driver")]
+)
+def test_auto_says_why_and_uses_the_cpu_where_cuda_fails(models, fault, why):
+    _, on_cpu, _ = run(models / "qwen3", "--device", "cpu")
+    status, reply, (line,) = run(models / "qwen3", "--device", "auto", PONDER_EMULATOR_FAULT=fault)
+    assert status == 0 and reply == on_cpu and "using the CPU" in line and why in line
+    status, reply, (line,) = run(models / "qwen3", "--device", "cuda", PONDER_EMULATOR_FAULT=fault)
+    assert status == 1 and not reply and why in line
+
+
+def test_auto_takes_a_gpu_that_passes_and_sizes_the_cache_from_its_memory(models):
+    def cache_tokens(share):
+        with serve(models / "qwen3", "--device", "auto", cache=("--gpu-memory-utilization", share)) as server:
+            assert "using the CPU" not in server.log
+            return int(re.search(r"cache of (\d+)", server.log)[1])
+
+    token_bytes = 2 * 2 * 2 * 64 * 2  # layers, keys and values, heads, channels, f16
+    assert (cache_tokens(0.75) - cache_tokens(0.5)) * token_bytes == pytest.approx(40 << 20, rel=0.01)
+
+
+def test_the_real_build_says_in_one_line_that_it_has_no_card(models):
+    status, _, (line,) = run(models / "qwen3", "--device", "auto", binary=PONDER, CUDA_VISIBLE_DEVICES="")
+    assert status == 0 and "using the CPU" in line
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--quantization", "int8"], ["int8", "--quantization fp8"]),
+        (["--load-format", "dummy", "--hf-overrides", '{"head_dim": 72}'], ["head_dim is 72"]),
+        (["--load-format", "dummy", "--hf-overrides", '{"intermediate_size": 262144}'], ["GiB", "no room"]),
+        (["--gpu-memory-utilization", 0.05], ["the weights need", "GiB"]),
+        (["--kv-cache-memory-bytes", "1G"], ["--kv-cache-memory-bytes asks for 1.00 GiB"]),
+    ],
+)
+def test_what_the_gpu_cannot_do_says_so(models, flags, words):
+    status, reply, (line,) = run(models / "qwen3", "--device", "cuda", *flags)
+    assert status == 1 and not reply and all(word in line for word in words), line
+
+
+def test_the_documented_tables_are_those_of_the_code():
+    if not MEASURE.exists():
+        pytest.skip("`make test-cuda` has not run")
+    tables = subprocess.run([MEASURE, "plan"], capture_output=True, text=True, check=True).stdout
+    assert tables in (ROOT / "docs" / "cuda.md").read_text()
+    in_flight = [int(cell.split()[-2]) for cell in tables.split("|") if cell.endswith(" KB ")]
+    assert len(in_flight) == 110 and min(in_flight) >= 18
