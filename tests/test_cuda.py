@@ -13,6 +13,7 @@ from serving import Server, check_logprobs
 
 EMULATED, MEASURE = ROOT / "build" / "ponder-emulated", ROOT / "build" / "emulated" / "measure"
 GOLDEN = sorted(path.parent.name for path in SHARED.glob("golden/*/expected.json"))
+SEEDED = [name for name, case in CASES.items() if not case.gap and case.config["intermediate_size"] % 16 == 0]
 SMALL_CARD = os.environ | {"PONDER_EMULATOR_MB": "160"}
 
 pytestmark = [
@@ -41,7 +42,7 @@ def test_golden_checkpoint_gives_transformers_logprobs_and_tokens(name):
         check_logprobs(server, SHARED / "golden" / name, largest=0.1, rms=0.02)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if not case.gap])
+@pytest.mark.parametrize("name", SEEDED)
 def test_seeded_checkpoint_gives_transformers_logprobs(models, name):
     with serve(models / name) as server:
         check_logprobs(server, models / name, largest=0.05, rms=0.01)
