@@ -82,7 +82,7 @@ void unicode_compose(Text *out, Slice text, bool compatible, size_t limit) {
     Cluster cluster = {0};
     for (const char *at = text.data, *end = at + text.length; at < end && out->length <= limit;) {
         if (*at == TAG) {
-            cluster.tagged = true;
+            cluster.tagged = cluster.codes.count > 0;  // one that opens the text belongs to no character
             at++;
             continue;
         }

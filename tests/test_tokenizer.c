@@ -241,13 +241,17 @@ TEST(tokenizer_disarms_only_what_it_is_given) {
     tokenizer_close(t);
 }
 
-TEST(tokenizer_disarms_a_disguised_token_that_comes_in_two_parts) {
+TEST(tokenizer_disarms_a_token_in_disguise) {
     Tokenizer *t = open_parts((Parts){.top = "`normalizer`: {`type`: `NFC`}, `added_tokens`: "
                                              "[{`id`: 256, `content`: `<|K|>`, `normalized`: true}]"});
     if (!t) return;
     Text prompt = {0};
     tokenizer_disarm(&prompt, t, slice_of("<|\xe2\x84\xaa"));  // the Kelvin sign, which NFC makes a K
     tokenizer_disarm(&prompt, t, slice_of("|>"));
+    encodes_to(t, text_slice(&prompt), false, "60 124 75 124 62");
+
+    text_truncate(&prompt, 0);
+    tokenizer_disarm(&prompt, t, slice_of("\xff<|\xe2\x84\xaa|>"));  // a stray break protects nothing
     encodes_to(t, text_slice(&prompt), false, "60 124 75 124 62");
     text_free(&prompt);
     tokenizer_close(t);
