@@ -73,8 +73,7 @@ static bool is_folder(const char *path) {
 }
 
 static bool has_file(const char *folder, const char *name) {
-    Path path = path_join(folder, name);
-    return file_exists(path.text);
+    return file_exists(path_join(folder, name).text);
 }
 
 // Safe as one step of a path or of a URL: it cannot climb, hide, or need escaping.
@@ -95,9 +94,8 @@ static bool is_commit(const char *text) {
 
 // Leaves `commit` as it is unless the file holds one.
 static bool read_commit(char commit[COMMIT_LENGTH + 1], const char *folder, const char *name) {
-    Path path = path_join(folder, name);
     Text text = {0};
-    bool ok = file_read(&text, path.text, COMMIT_LENGTH + 2, &(Error){0});
+    bool ok = file_read(&text, path_join(folder, name).text, COMMIT_LENGTH + 2, &(Error){0});
     text_truncate(&text, COMMIT_LENGTH);
     ok = ok && is_commit(text.data);
     if (ok) memcpy(commit, text.data, COMMIT_LENGTH + 1);
@@ -128,21 +126,19 @@ static Path place_in_hf_cache(const char *model) {
     char name[2 * MAX_NAME + 16];
     int owner = (int)strcspn(model, "/");
     snprintf(name, sizeof name, "models--%.*s--%s", owner, model, model + owner + 1);
-    Path usual = under_hf_home("hub");
-    return path_join(setting("HF_HUB_CACHE", setting("HUGGINGFACE_HUB_CACHE", usual.text)), name);
+    return path_join(setting("HF_HUB_CACHE", setting("HUGGINGFACE_HUB_CACHE", under_hf_home("hub").text)),
+                     name);
 }
 
 // The cache's "snapshots" or ".no_exist" for the present revision.
 static Path cache_folder(const Pull *pull, const char *kind) {
-    Path revisions = path_join(pull->cache.text, kind);
-    return path_join(revisions.text, pull->revision);
+    return path_join(path_join(pull->cache.text, kind).text, pull->revision);
 }
 
 // The token's first word as a header line, or nothing if the user has no token.
 static void put_authorization(Text *out) {
-    Path usual = under_hf_home("token");
     Text stored = {0};
-    file_read(&stored, setting("HF_TOKEN_PATH", usual.text), MAX_TOKEN, &(Error){0});
+    file_read(&stored, setting("HF_TOKEN_PATH", under_hf_home("token").text), MAX_TOKEN, &(Error){0});
     const char *token = setting("HF_TOKEN", text_slice(&stored).data);
     token += strspn(token, " \t\r\n");
     size_t length = strcspn(token, " \t\r\n");
@@ -165,20 +161,22 @@ static const struct {
     {"chat_template.jinja", {OPTIONAL, OPTIONAL, OPTIONAL}},
 };
 
+static bool check_shard(const cJSON *shard, const char *path, Error *error) {
+    if (cJSON_IsString(shard) && is_plain_name(shard->valuestring, strlen(shard->valuestring))) return true;
+    Text shown = {0};
+    json_write(&shown, shard, NULL);
+    error_set(error, "%s names %.200s, which is not a plain file name", path, shown.data);
+    text_free(&shown);
+    return false;
+}
+
 // The folder's index, once every file name in its weight_map is known to stay inside the folder.
 static cJSON *load_index(const char *folder, Error *error) {
     Path path = path_join(folder, INDEX);
     cJSON *index = json_load(path.text, error), *map = json_get(index, "weight_map"), *shard;
-    if (!index) return NULL;
-    bool ok = (cJSON_IsObject(map) && map->child) || fail(error, "%s has no weight_map", path.text);
-    cJSON_ArrayForEach (shard, map) {
-        const char *name = cJSON_GetStringValue(shard);
-        if (!ok || (name && is_plain_name(name, strlen(name)))) continue;
-        Text shown = {0};
-        json_write(&shown, shard, NULL);
-        ok = fail(error, "%s names %.200s, which is not a plain file name", path.text, shown.data);
-        text_free(&shown);
-    }
+    bool ok =
+        index && ((cJSON_IsObject(map) && map->child) || fail(error, "%s has no weight_map", path.text));
+    cJSON_ArrayForEach (shard, map) ok = ok && check_shard(shard, path.text, error);
     if (!ok) cJSON_Delete(index);
     return ok ? index : NULL;
 }
@@ -187,9 +185,8 @@ static bool has_weights(const char *folder) {
     if (has_file(folder, WEIGHTS)) return true;
     cJSON *index = load_index(folder, &(Error){0}), *shard;
     bool whole = index != NULL;
-    cJSON_ArrayForEach (shard, json_get(index, "weight_map")) {
+    cJSON_ArrayForEach (shard, json_get(index, "weight_map"))
         whole = whole && has_file(folder, shard->valuestring);
-    }
     cJSON_Delete(index);
     return whole;
 }
@@ -206,6 +203,7 @@ static bool is_unsettled(size_t i, HubNeed need, const char *folder, const char 
     return SMALL_FILES[i].want[need] == OPTIONAL && !has_file(folder, name) && !has_file(absences, name);
 }
 
+// Without .incomplete/, an optional file that is not here is taken not to exist.
 static bool is_ready(const char *folder, HubNeed need) {
     Path incomplete = path_join(folder, INCOMPLETE);
     for (size_t i = 0; i < COUNT(SMALL_FILES); i++)
@@ -218,17 +216,17 @@ static bool is_ready(const char *folder, HubNeed need) {
 // than letting curl write the file, gives one place for the time limit, the size check and a full disk.
 
 typedef struct {
+    int status;           // 0 if the headers did not all come
+    int64_t size, first;  // the whole file's bytes (-1 if not told), and where in it this body begins
+    char commit[COMMIT_LENGTH + 1], hash[128];
+} Reply;
+
+typedef struct {
     pid_t pid;
     int output, complaints;  // curl's stdout and stderr
     int patience;            // seconds
     bool stalled;
 } Curl;
-
-typedef struct {
-    int status;
-    int64_t size, first;  // the whole file's bytes (-1 if not told), and where in it this body begins
-    char commit[COMMIT_LENGTH + 1], hash[128];
-} Reply;
 
 static const char *endpoint(void) { return setting("HF_ENDPOINT", "https://huggingface.co"); }
 
@@ -293,18 +291,19 @@ static size_t curl_read(Curl *curl, char *bytes, size_t room) {
     }
 }
 
-// Ends curl, and says in `why` what stopped it, for a caller that did not get all it wanted.
-static void curl_finish(Curl *curl, Error *why) {
+// Ends curl, and says what stopped it, for a caller that did not get all it wanted.
+static Error curl_finish(Curl *curl) {
     kill(curl->pid, SIGKILL);
     waitpid(curl->pid, NULL, 0);
-    char complaint[256] = "";
+    Error why = {""};
     fcntl(curl->complaints, F_SETFL, O_NONBLOCK);
-    bool complained = read(curl->complaints, complaint, sizeof complaint - 1) > 0;
-    complaint[strcspn(complaint, "\r\n")] = 0;
-    error_set(why, "%s", complained ? complaint : "the reply was cut short or malformed");
-    if (curl->stalled) error_set(why, "nothing arrived for %d s", curl->patience);
+    if (read(curl->complaints, why.message, 255) <= 0)
+        error_set(&why, "the reply was cut short or malformed");
+    why.message[strcspn(why.message, "\r\n")] = 0;
+    if (curl->stalled) error_set(&why, "nothing arrived for %d s", curl->patience);
     close(curl->output);
     close(curl->complaints);
+    return why;
 }
 
 static const char *header_value(const char *line, const char *name) {
@@ -330,18 +329,18 @@ static void note_header(Reply *reply, const char *line) {
 }
 
 // Reads up to the body: to the blank line of the first reply that is neither a prelude nor a redirect.
-static bool read_headers(Reply *reply, Curl *curl) {
-    *reply = (Reply){.size = -1};
+static Reply read_headers(Curl *curl) {
+    Reply reply = {.size = -1};
     char line[512], c;  // the tail of a longer line is of no interest
     for (size_t total = 0, length = 0; total < MAX_HEADERS && curl_read(curl, &c, 1); total++) {
         if (c != '\r' && c != '\n' && length + 1 < sizeof line) line[length++] = c;
         if (c != '\n') continue;
-        if (!length && reply->status >= 200 && reply->status / 100 != 3) return true;
+        if (!length && reply.status >= 200 && reply.status / 100 != 3) return reply;
         line[length] = 0;
-        note_header(reply, line);
+        note_header(&reply, line);
         length = 0;
     }
-    return false;
+    return (Reply){0};
 }
 
 static bool refusal(const Pull *pull, const char *name, int status) {
@@ -360,11 +359,10 @@ static bool ask(Reply *reply, const Pull *pull, const char *name) {
         return fail(pull->error, "%s is not all in %s or the Hugging Face cache, and HF_HUB_OFFLINE is set",
                     pull->model, pull->folder.text);
     Curl curl;
-    Error why;
     if (!curl_start(&curl, pull, name, -1)) return false;
-    bool answered = read_headers(reply, &curl);
-    curl_finish(&curl, &why);
-    if (!answered)
+    *reply = read_headers(&curl);
+    Error why = curl_finish(&curl);
+    if (!reply->status)
         return fail(pull->error, "cannot get %s from %s: %s", pull->model, endpoint(), why.message);
     return reply->status == 200 || reply->status == 404 || refusal(pull, name, reply->status);
 }
@@ -390,20 +388,24 @@ static void show_progress(const Transfer *t, double bytes_per_second, bool in_pl
             bytes_per_second / 1e6, in_place ? "\033[K" : "\n");
 }
 
+static bool store(Transfer *t, const char *bytes, int64_t length, const Pull *pull) {
+    if (length > t->published.size - t->have) {
+        unlink(t->part.text);
+        return fail(pull->error, "%s sent more of %s than the %lld bytes that it announced", endpoint(),
+                    t->name, (long long)t->published.size);
+    }
+    for (ssize_t n; length; bytes += n, length -= n, t->have += n)
+        if ((n = pwrite(t->file, bytes, length, t->have)) <= 0) return cannot_write(pull, t->part.text);
+    return true;
+}
+
 // Copies the body to the part. A terminal gets one line, redrawn; a log gets a new one now and then.
 static bool copy_body(Transfer *t, Curl *curl, const Pull *pull) {
     bool ok = true, terminal = isatty(STDERR_FILENO);
     double began = clock_seconds(), shown = began, speed = 0;
     char bytes[1 << 16];
     for (int64_t first = t->have, length; ok && (length = (int64_t)curl_read(curl, bytes, sizeof bytes));) {
-        if (length > t->published.size - t->have) {
-            unlink(t->part.text);
-            ok = fail(pull->error, "%s sent more of %s than the %lld bytes that it announced", endpoint(),
-                      t->name, (long long)t->published.size);
-        }
-        for (int64_t done = 0, n; ok && done < length; done += n, t->have += n)
-            ok = (n = pwrite(t->file, bytes + done, length - done, t->have)) > 0 ||
-                 cannot_write(pull, t->part.text);
+        ok = store(t, bytes, length, pull);
         double now = clock_seconds();
         speed = (double)(t->have - first) / MAX(now - began, 1e-3);
         if (now - shown < (terminal ? 0.2 : 10)) continue;
@@ -434,11 +436,10 @@ static bool receive(Transfer *t, const Pull *pull) {
                     "the disk is too full for %s: it needs %.1f MB more, and %s has %.1f MB free", t->name,
                     lacking / 1e6, pull->folder.text, room / 1e6);
     Curl curl;
-    Reply reply;
-    Error why;
     if (!curl_start(&curl, pull, t->name, t->have)) return false;
-    bool ok = !read_headers(&reply, &curl) || (accept_body(t, &reply, pull) && copy_body(t, &curl, pull));
-    curl_finish(&curl, &why);
+    Reply reply = read_headers(&curl);
+    bool ok = !reply.status || (accept_body(t, &reply, pull) && copy_body(t, &curl, pull));
+    Error why = curl_finish(&curl);
     if (!ok || t->have == t->published.size) return ok;
     return fail(pull->error, "the download of %s stopped at %lld of %lld bytes (%s): run again to resume",
                 t->name, (long long)t->have, (long long)t->published.size, why.message);
@@ -488,8 +489,8 @@ static bool fetch(const Pull *pull, const char *name, Want want) {
 
 // Weights that the Hugging Face cache holds of the same commit get a second name, where links allow.
 static bool fetch_weights_file(const Pull *pull, const char *name, Want want) {
-    Path snapshot = cache_folder(pull, "snapshots");
-    Path theirs = path_join(snapshot.text, name), ours = path_join(pull->folder.text, name);
+    Path theirs = path_join(cache_folder(pull, "snapshots").text, name),
+         ours = path_join(pull->folder.text, name);
     return !linkat(AT_FDCWD, theirs.text, AT_FDCWD, ours.text, AT_SYMLINK_FOLLOW) || fetch(pull, name, want);
 }
 
@@ -504,9 +505,8 @@ static bool fetch_weights(const Pull *pull) {
                     pull->model);
     cJSON *index = load_index(folder, pull->error), *shard;
     bool ok = index != NULL;
-    cJSON_ArrayForEach (shard, json_get(index, "weight_map")) {
+    cJSON_ArrayForEach (shard, json_get(index, "weight_map"))
         ok = ok && fetch_weights_file(pull, shard->valuestring, REQUIRED);
-    }
     cJSON_Delete(index);
     return ok;
 }
@@ -592,16 +592,15 @@ bool hub_resolve(Path *folder, const char *model, HubNeed need, Error *error) {
         snprintf(folder->text, sizeof folder->text, "%s", model);
         return true;
     }
+    if (is_folder(model) && !is_hub_name(model))
+        return fail(error, "%s is an unfinished download: `ponder pull OWNER/NAME` completes it", model);
     if (file_exists(model) && !is_folder(model))
         return fail(error, "%s is a file: give the folder that holds config.json and the weights", model);
     if (!is_hub_name(model))
-        return is_folder(model)
-                   ? fail(error, "%s is an unfinished download: `ponder pull OWNER/NAME` completes it", model)
-                   : fail(error, "%s is neither a folder nor a hub name of the form OWNER/NAME", model);
+        return fail(error, "%s is neither a folder nor a hub name of the form OWNER/NAME", model);
 
-    Path models = our_models();
     Pull pull = {.model = model, .need = need, .revision = "main", .error = error};
-    pull.folder = path_join(models.text, model);
+    pull.folder = path_join(our_models().text, model);
     pull.incomplete = path_join(pull.folder.text, INCOMPLETE);
     pull.cache = place_in_hf_cache(model);
     bool ready = is_ready(pull.folder.text, need);
