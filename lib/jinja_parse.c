@@ -26,7 +26,6 @@ typedef struct {
     const char *closer;  // of the open tag: "}}" or "%}"
     int brackets;        // while one is open, "}}" does not end the tag
     bool in_loop;
-    int macro_flags;
 } Parser;
 
 // ---- 1. Tokens --------------------------------------------------------------
@@ -43,32 +42,29 @@ static const char *after_space(Parser *p, const char *at) {
     return string_strip(&p->run, source_between(at, p->end), (Value){0}, LEFT).text;
 }
 
-static int read_digits(Parser *p, int base, int fewest, int most) {
-    char digits[9] = {0};
-    for (int i = 0; i < most && (base == 8 ? *p->at >= '0' && *p->at < '8' : isxdigit((uint8_t)*p->at)); i++)
-        digits[i] = *p->at++;
-    long code = strtol(digits, NULL, base);
-    if ((int)strlen(digits) < fewest || code > 0x10ffff || (code >= 0xd800 && code < 0xe000))
+static int read_hex(Parser *p, int n_digits) {
+    char digits[5] = {0};
+    for (int i = 0; i < n_digits && isxdigit((uint8_t)*p->at); i++) digits[i] = *p->at++;
+    int code = (int)strtol(digits, NULL, 16);
+    if (!digits[n_digits - 1] || (code >= 0xd800 && code < 0xe000))
         run_fail(&p->run, "a string has an escape that is not a character");
-    return (int)code;
+    return code;
 }
 
+// What follows a backslash. As in Python, one that starts no escape stands for itself.
 static void read_escape(Parser *p) {
     static const char letters[] = "\\'\"abfnrtv", meanings[] = "\\'\"\a\b\f\n\r\t\v";
     char c = *p->at;
-    const char *letter = c ? strchr(letters, c) : NULL;
-    int hex_digits = c == 'x' ? 2 : c == 'u' ? 4 : c == 'U' ? 8 : 0;
-    if (letter || hex_digits || c == '\n') move_to(p, p->at + 1);
-    if (letter) {
-        run_put_code(&p->run, meanings[letter - letters]);
-    } else if (hex_digits) {
-        run_put_code(&p->run, read_digits(p, 16, hex_digits, hex_digits));
-    } else if (c >= '0' && c < '8') {
-        run_put_code(&p->run, read_digits(p, 8, 1, 3));
-    } else if (c == 'N') {
-        run_fail(&p->run, "escapes by name (\\N) are not supported");
+    if (!c) return;
+    move_to(p, p->at + 1);
+    if (strchr(letters, c)) {
+        run_put_code(&p->run, meanings[strchr(letters, c) - letters]);
+    } else if (c == 'x' || c == 'u') {
+        run_put_code(&p->run, read_hex(p, c == 'x' ? 2 : 4));
+    } else if (strchr("01234567NU", c)) {
+        run_fail(&p->run, "the escape \\%c is not supported", c);
     } else if (c != '\n') {
-        run_put(&p->run, "\\");
+        run_add(&p->run, p->at - 2, 2);
     }
 }
 
@@ -89,30 +85,18 @@ static Value read_string(Parser *p) {
     return string_take(&p->run, start);
 }
 
-static const char *after_digits(const char *at) {
-    while (isdigit((uint8_t)*at) || (*at == '_' && isdigit((uint8_t)at[1]))) at++;
-    return at;
-}
-
 static Value read_number(Parser *p) {
-    char prefix = *p->at == '0' ? (char)tolower((uint8_t)p->at[1]) : 0;
-    int base = prefix == 'x' ? 16 : prefix == 'o' ? 8 : prefix == 'b' ? 2 : 10;
-    const char *whole = base == 10 ? after_digits(p->at) : p->at + 2;
-    while (base != 10 && (isxdigit((uint8_t)*whole) || *whole == '_')) whole++;
-    const char *end = whole;
-    if (base == 10 && p->at[-1] != '.') {  // x.0.1 is two indices
-        if (*end == '.' && isdigit((uint8_t)end[1])) end = after_digits(end + 1);
-        const char *exponent = *end == 'e' || *end == 'E' ? end + 1 + (end[1] == '+' || end[1] == '-') : "";
-        if (isdigit((uint8_t)*exponent)) end = after_digits(exponent);
-    }
-    char *digits = run_allocate(&p->run, end - p->at + 1), *stop = digits;
-    for (p->at += base == 10 ? 0 : 2; p->at < end; p->at++)
-        if (*p->at != '_') *stop++ = *p->at;
-    if (end != whole) return new_float(strtod(digits, NULL));
+    char *end;
     errno = 0;
-    int64_t number = strtoll(digits, &stop, base);
-    if (errno || *stop || !*digits) run_fail(&p->run, "a number is malformed, or too long for 64 bits");
-    return new_integer(number);
+    Value number = new_integer(strtoll(p->at, &end, 10));
+    bool has_point = *end == '.' && isdigit((uint8_t)end[1]) && p->at[-1] != '.';  // x.0.1 is two indices
+    if (has_point || *end == 'e' || *end == 'E') {
+        number = new_float(strtod(p->at, &end));
+    } else if (errno) {
+        run_fail(&p->run, "an integer is too long for 64 bits");
+    }
+    p->at = end;
+    return number;
 }
 
 static void read_symbol(Parser *p) {
@@ -214,7 +198,6 @@ static Node *parse_name(Parser *p) {
     } else if (accept(p, "false") || accept(p, "False")) {
         node->value = new_boolean(false);
     } else if (!accept(p, "none") && !accept(p, "None")) {
-        p->macro_flags |= sees(p, "varargs") ? USES_VARARGS : sees(p, "kwargs") ? USES_KWARGS : 0;
         node->kind = NODE_NAME;
         node->value = expect_name(p);
     }
@@ -248,12 +231,7 @@ static Node *parse_primary(Parser *p) {
 }
 
 static Node *parse_argument(Parser *p) {
-    Operator stars = sees(p, "*") ? MULTIPLY : POWER;
-    if (accept(p, "*") || accept(p, "**")) {
-        Node *spread = new_node(p, NODE_SPREAD, parse_expression(p));
-        spread->op = stars;
-        return spread;
-    }
+    if (accept(p, "**")) return new_node(p, NODE_SPREAD, parse_expression(p));
     Node *node = parse_expression(p);
     if (node->kind == NODE_NAME && accept(p, "=")) {
         node->kind = NODE_KEYWORD;
@@ -275,7 +253,7 @@ static Node *parse_bound(Parser *p, bool present) {
 
 static Node *parse_subscript(Parser *p, Node *subject) {
     Node *node = new_node(p, NODE_ITEM, subject);
-    node->items = sees(p, ":") ? parse_bound(p, false) : parse_tuple(p, parse_expression);
+    node->items = sees(p, ":") ? parse_bound(p, false) : parse_expression(p);
     if (accept(p, ":")) {
         node->kind = NODE_SLICE;
         node->items->next = parse_bound(p, true);
@@ -286,17 +264,23 @@ static Node *parse_subscript(Parser *p, Node *subject) {
 }
 
 static Node *parse_attribute(Parser *p, Node *subject) {
-    bool index = p->kind == TOKEN_LITERAL && p->literal.type == INTEGER;  // x.0 is x[0]
-    Node *node = new_node(p, index ? NODE_ITEM : NODE_ATTRIBUTE, subject);
-    if (index) node->items = parse_primary(p);
-    if (!index) node->value = expect_name(p);
+    Node *node = new_node(p, NODE_ATTRIBUTE, subject);
+    node->value = expect_name(p);
+    return node;
+}
+
+// x.0 is x[0].
+static Node *parse_index(Parser *p, Node *subject) {
+    if (p->literal.type != INTEGER) unexpected(p, "a name or an index");
+    Node *node = new_node(p, NODE_ITEM, subject);
+    node->items = parse_primary(p);
     return node;
 }
 
 static Node *parse_postfix(Parser *p) {
     for (Node *node = parse_primary(p);;) {
         if (accept(p, ".")) {
-            node = parse_attribute(p, node);
+            node = p->kind == TOKEN_LITERAL ? parse_index(p, node) : parse_attribute(p, node);
         } else if (accept(p, "[")) {
             node = parse_subscript(p, node);
         } else if (sees(p, "(")) {
@@ -308,13 +292,7 @@ static Node *parse_postfix(Parser *p) {
 }
 
 static Node *parse_signed(Parser *p) {
-    Operator op = sees(p, "-") ? SUBTRACT : ADD;
-    if (!accept(p, "-") && !accept(p, "+")) return parse_postfix(p);
-    run_descend(&p->run);
-    Node *node = new_node(p, NODE_SIGN, parse_signed(p));
-    node->op = op;
-    p->run.depth--;
-    return node;
+    return accept(p, "-") ? new_node(p, NODE_NEGATE, parse_postfix(p)) : parse_postfix(p);
 }
 
 static Node *parse_builtin(Parser *p, Family family, Node *subject) {
@@ -324,7 +302,7 @@ static Node *parse_builtin(Parser *p, Family family, Node *subject) {
     if (sees(p, "(")) return parse_arguments(p, node);
     bool operand_follows = p->kind == TOKEN_NAME ? !sees(p, "else") && !sees(p, "or") && !sees(p, "and")
                                                  : p->kind == TOKEN_LITERAL || sees(p, "[") || sees(p, "{");
-    if (family == TEST && operand_follows) node->items = parse_postfix(p);  // x is divisibleby 3
+    if (family == TEST && operand_follows) node->items = parse_postfix(p);  // x is sameas false
     return node;
 }
 
@@ -342,16 +320,15 @@ static Node *parse_filtered(Parser *p) {
     }
 }
 
-enum { BINDS_OR, BINDS_AND, BINDS_NOT, BINDS_COMPARISON, BINDS_SUM, BINDS_JOIN, BINDS_PRODUCT, BINDS_POWER };
+enum { BINDS_OR, BINDS_AND, BINDS_NOT, BINDS_COMPARISON, BINDS_SUM, BINDS_JOIN, BINDS_PRODUCT };
 
 // Takes an operator of this strength, if one is next.
 static bool accept_operator(Parser *p, int strength, Operator *op) {
     static const char *const spellings[] = {
-        "+", "-", "~", "*", "/", "//", "%", "**", "==", "!=", "<", "<=", ">", ">=", "in", "not", "and", "or"};
+        "+", "-", "~", "*", "/", "//", "%", "==", "!=", "<", "<=", ">", ">=", "in", "not", "and", "or"};
     static const Operator spans[][2] = {
-        [BINDS_OR] = {OR, OR},          [BINDS_AND] = {AND, AND},    [BINDS_COMPARISON] = {EQUAL, NOT_IN},
-        [BINDS_SUM] = {ADD, SUBTRACT},  [BINDS_JOIN] = {JOIN, JOIN}, [BINDS_PRODUCT] = {MULTIPLY, MODULO},
-        [BINDS_POWER] = {POWER, POWER},
+        [BINDS_OR] = {OR, OR},         [BINDS_AND] = {AND, AND},    [BINDS_COMPARISON] = {EQUAL, NOT_IN},
+        [BINDS_SUM] = {ADD, SUBTRACT}, [BINDS_JOIN] = {JOIN, JOIN}, [BINDS_PRODUCT] = {MULTIPLY, MODULO},
     };
     for (*op = spans[strength][0]; *op <= spans[strength][1]; ++*op) {
         if (!accept(p, spellings[*op])) continue;
@@ -361,27 +338,32 @@ static bool accept_operator(Parser *p, int strength, Operator *op) {
     return false;
 }
 
+static Node *parse_operators(Parser *p, int strength);
+
+static Node *parse_negation(Parser *p) {
+    if (!accept(p, "not")) return parse_operators(p, BINDS_COMPARISON);
+    run_descend(&p->run);
+    Node *node = new_node(p, NODE_NOT, parse_negation(p));
+    p->run.depth--;
+    return node;
+}
+
 // An expression whose operators bind at least this strongly.
 static Node *parse_operators(Parser *p, int strength) {
-    if (strength > BINDS_POWER) return parse_filtered(p);
-    if (strength == BINDS_NOT) {
-        if (!accept(p, "not")) return parse_operators(p, strength + 1);
-        run_descend(&p->run);
-        Node *negation = new_node(p, NODE_NOT, parse_operators(p, strength));
-        p->run.depth--;
-        return negation;
-    }
+    if (strength > BINDS_PRODUCT) return parse_filtered(p);
+    if (strength == BINDS_NOT) return parse_negation(p);
     Node *node = parse_operators(p, strength + 1), **chain = NULL;
     for (Operator op; accept_operator(p, strength, &op);) {
-        Node *binary = new_node(p, NODE_BINARY, strength == BINDS_COMPARISON ? NULL : node);
+        Node *binary = new_node(p, NODE_BINARY, NULL);
         binary->op = op;
         binary->items = parse_operators(p, strength + 1);
-        if (strength == BINDS_COMPARISON && !chain) {
-            node = new_node(p, NODE_COMPARE, node);
-            chain = &node->items;
+        if (strength == BINDS_COMPARISON) {
+            if (!chain) node = new_node(p, NODE_COMPARE, node);
+            chain = link_node(chain ? chain : &node->items, binary);
+        } else {
+            binary->subject = node;
+            node = binary;
         }
-        if (chain) chain = link_node(chain, binary);
-        if (!chain) node = binary;
     }
     return node;
 }
@@ -403,21 +385,11 @@ static Node *parse_expression(Parser *p) {
     return node;
 }
 
-// What `for` and `set` assign to: a name, a namespace's attribute, or a tuple of targets.
+// What `for` and `set` assign to: a name, or a namespace's attribute.
 static Node *parse_target(Parser *p) {
-    if (accept(p, "(")) {
-        run_descend(&p->run);
-        Node *tuple = parse_tuple(p, parse_target);
-        p->run.depth--;
-        expect(p, ")");
-        return tuple;
-    }
     Node *node = parse_name(p);
     if (node->kind != NODE_NAME) run_fail(&p->run, "cannot assign to a constant");
-    if (!accept(p, ".")) return node;
-    node = new_node(p, NODE_ATTRIBUTE, node);
-    node->value = expect_name(p);
-    return node;
+    return accept(p, ".") ? parse_attribute(p, node) : node;
 }
 
 // ---- 3. Text ----------------------------------------------------------------
@@ -471,25 +443,6 @@ static const char *find_tag(const char *at) {
     return at;
 }
 
-static bool is_endraw(Parser *p, const char *tag) {
-    const char *name = tag[1] == '%' ? after_space(p, after_opener(tag)) : "";
-    if (!starts_with(name, "endraw")) return false;
-    const char *closer = after_space(p, name + strlen("endraw"));
-    return starts_with(closer + (*closer == '-' || *closer == '+'), "%}");
-}
-
-static Node *parse_raw(Parser *p) {
-    if (p->kind != TOKEN_END) unexpected(p, "'%}'");
-    skip_after_tag(p, *p->spelling.text, false);
-    const char *tag = find_tag(p->at);
-    while (*tag && !is_endraw(p, tag)) tag = find_tag(tag + 1);
-    if (!*tag) run_fail(&p->run, "the template ends before 'endraw'");
-    Node *text = text_before(p, tag);
-    open_tag(p);
-    expect(p, "endraw");
-    return text;
-}
-
 // ---- 4. Statements ----------------------------------------------------------
 
 static Node *parse_statement(Parser *p, const char *awaited);
@@ -515,14 +468,13 @@ static Node *parse_statements(Parser *p, const char *awaited, int first_line) {
         if (!prints && awaited && (sees(p, awaited) || sees(p, "else") || sees(p, "elif"))) return first;
         node =
             prints ? new_node(p, NODE_PRINT, parse_tuple(p, parse_expression)) : parse_statement(p, awaited);
-        if (node) tail = link_node(tail, node);
+        tail = link_node(tail, node);
         close_tag(p);
     }
 }
 
 static Node *parse_body(Parser *p, const char *awaited) {
     int line = p->run.line;
-    accept(p, ":");
     close_tag(p);
     run_descend(&p->run);
     Node *body = parse_statements(p, awaited, line);
@@ -530,8 +482,12 @@ static Node *parse_body(Parser *p, const char *awaited) {
     return body;
 }
 
-static Node *parse_last_body(Parser *p, const char *awaited) {
+// The body of a loop, or of something that `break` and `continue` cannot leave, and its closing tag.
+static Node *parse_closed_body(Parser *p, const char *awaited, bool is_loop) {
+    bool in_loop = p->in_loop;
+    p->in_loop = is_loop;
     Node *body = parse_body(p, awaited);
+    p->in_loop = in_loop;
     expect(p, awaited);
     return body;
 }
@@ -540,7 +496,7 @@ static Node *parse_if(Parser *p) {
     Node *first = NULL, **branch = &first;
     do {
         *branch = new_node(p, NODE_IF, NULL);
-        (*branch)->test = parse_tuple(p, parse_condition);
+        (*branch)->test = parse_condition(p);
         (*branch)->body = parse_body(p, "endif");
         branch = &(*branch)->otherwise;
     } while (accept(p, "elif"));
@@ -553,105 +509,45 @@ static Node *parse_for(Parser *p) {
     Node *node = new_node(p, NODE_FOR, NULL);
     node->target = parse_tuple(p, parse_target);
     expect(p, "in");
-    node->subject = parse_tuple(p, parse_condition);
+    node->subject = parse_condition(p);
     node->test = accept(p, "if") ? parse_expression(p) : NULL;
-    node->flags = accept(p, "recursive") ? RECURSIVE : 0;
-    bool in_loop = p->in_loop;
-    p->in_loop = true;
-    node->body = parse_body(p, "endfor");
-    p->in_loop = in_loop;
-    if (accept(p, "else")) node->otherwise = parse_body(p, "endfor");
-    expect(p, "endfor");
+    node->body = parse_closed_body(p, "endfor", true);
     return node;
 }
 
-// A block whose output is captured. Like a macro, it cannot be left by `break` or `continue`.
-static Node *parse_captured(Parser *p, const char *awaited) {
-    bool in_loop = p->in_loop;
-    p->in_loop = false;
-    Node *body = parse_last_body(p, awaited);
-    p->in_loop = in_loop;
-    return body;
-}
-
-static Node *parse_block(Parser *p, Node *filters, const char *awaited) {
-    while (accept(p, "|")) filters = parse_builtin(p, FILTER, filters);
-    Node *node = new_node(p, NODE_BLOCK, filters);
-    node->body = parse_captured(p, awaited);
+// A body whose output is a value. Its filters, if any, stand in the opening tag.
+static Node *parse_block(Parser *p, bool filtered, const char *awaited) {
+    Node *block = new_node(p, NODE_BLOCK, NULL), *node = block;
+    for (; filtered; filtered = accept(p, "|")) node = parse_builtin(p, FILTER, node);
+    block->body = parse_closed_body(p, awaited, false);
     return node;
 }
 
 static Node *parse_set(Parser *p) {
     Node *node = new_node(p, NODE_SET, NULL);
     node->target = parse_tuple(p, parse_target);
-    node->subject = accept(p, "=") ? parse_tuple(p, parse_expression) : parse_block(p, NULL, "endset");
+    node->subject =
+        accept(p, "=") ? parse_tuple(p, parse_expression) : parse_block(p, accept(p, "|"), "endset");
     return node;
 }
 
-static Node *parse_with(Parser *p) {
-    Node *node = new_node(p, NODE_WITH, NULL);
-    for (Node **tail = &node->items; p->kind != TOKEN_END;) {
-        if (node->items) expect(p, ",");
-        Node *set = new_node(p, NODE_SET, NULL);
-        set->target = parse_target(p);
-        expect(p, "=");
-        set->subject = parse_expression(p);
-        tail = link_node(tail, set);
-    }
-    node->body = parse_last_body(p, "endwith");
-    return node;
-}
-
-static void parse_parameters(Parser *p, Node *macro) {
-    for (Node *n = parse_arguments(p, macro)->items; n; n = n->next)
-        if (n->kind != NODE_NAME && n->kind != NODE_KEYWORD) run_fail(&p->run, "a parameter must be a name");
-}
-
-static void parse_macro_body(Parser *p, Node *macro, const char *awaited) {
-    int outer_flags = p->macro_flags;
-    p->macro_flags = 0;
-    macro->body = parse_captured(p, awaited);
-    macro->flags = p->macro_flags;
-    p->macro_flags |= outer_flags;
-}
-
-// A macro is a value, and its tag assigns that to its name.
 static Node *parse_macro(Parser *p) {
     Node *macro = new_leaf(p, NODE_MACRO, expect_name(p)), *set = new_node(p, NODE_SET, macro);
     set->target = new_leaf(p, NODE_NAME, macro->value);
-    parse_parameters(p, macro);
-    parse_macro_body(p, macro, "endmacro");
+    for (Node *n = parse_arguments(p, macro)->items; n; n = n->next)
+        if (n->kind != NODE_NAME && n->kind != NODE_KEYWORD) run_fail(&p->run, "a parameter must be a name");
+    macro->body = parse_closed_body(p, "endmacro", false);
     return set;
-}
-
-// {% call f(x) %} body {% endcall %} is {{ f(x, caller=a macro with that body) }}.
-static Node *parse_call(Parser *p) {
-    Node *macro = new_leaf(p, NODE_MACRO, string_of("caller")), *keyword = new_node(p, NODE_KEYWORD, macro);
-    if (sees(p, "(")) parse_parameters(p, macro);
-    Node *call = parse_expression(p);
-    if (call->kind != NODE_CALL) run_fail(&p->run, "'call' needs a call");
-    parse_macro_body(p, macro, "endcall");
-    keyword->value = macro->value;
-    keyword->next = call->items;
-    call->items = keyword;
-    return new_node(p, NODE_PRINT, call);
 }
 
 static Node *parse_statement(Parser *p, const char *awaited) {
     if (accept(p, "if")) return parse_if(p);
     if (accept(p, "for")) return parse_for(p);
     if (accept(p, "set")) return parse_set(p);
-    if (accept(p, "with")) return parse_with(p);
     if (accept(p, "macro")) return parse_macro(p);
-    if (accept(p, "call")) return parse_call(p);
-    if (accept(p, "raw")) return parse_raw(p);
-    if (accept(p, "filter"))
-        return new_node(p, NODE_PRINT, parse_block(p, parse_builtin(p, FILTER, NULL), "endfilter"));
-    if (accept(p, "generation")) {  // it marks the assistant's text for training; here it is only a scope
-        Node *node = new_node(p, NODE_WITH, NULL);
-        node->body = parse_captured(p, "endgeneration");
-        return node;
-    }
+    if (accept(p, "filter")) return new_node(p, NODE_PRINT, parse_block(p, true, "endfilter"));
+    // This one marks the assistant's text for training.
+    if (accept(p, "generation")) return new_node(p, NODE_PRINT, parse_block(p, false, "endgeneration"));
     if (sees(p, "break") || sees(p, "continue")) {
         if (!p->in_loop) run_fail(&p->run, "'%.*s' is not directly inside a loop", SHOWN(p->spelling));
         return new_node(p, string_is(expect_name(p), "break") ? NODE_BREAK : NODE_CONTINUE, NULL);

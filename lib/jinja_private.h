@@ -36,6 +36,7 @@ void run_spend(Run *r, size_t steps);
 void run_descend(Run *r);                  // before a recursion; r->depth-- after it
 void *run_allocate(Run *r, size_t bytes);  // zeroed
 void run_release(Run *r, size_t mark);     // frees all that is newer than the mark
+void run_reserve(Run *r, size_t bytes);    // before writing to r->out directly
 void run_add(Run *r, const char *bytes, size_t length);
 void run_put(Run *r, const char *string);
 void run_put_code(Run *r, int code_point);
@@ -52,9 +53,7 @@ typedef enum {
     STRING,
     LIST,  // from here to GENERATOR all are arrays. They differ in what Python lets one do with them
     TUPLE,
-    KEYS,
-    VALUES,
-    ITEMS,
+    VIEW,  // a dict's keys, values or items
     GENERATOR,
     RANGE,
     DICT,
@@ -71,7 +70,7 @@ typedef struct Builtin Builtin;
 
 struct Value {
     Type type : 8;
-    bool markup;  // a string that has passed `safe` or `escape`
+    bool markup;  // a string that has passed `safe`
     int length;   // bytes of a string, or items
     union {
         int64_t integer;  // also a boolean, and a range's start
@@ -107,7 +106,6 @@ typedef enum {
     DIVIDE,
     FLOOR_DIVIDE,
     MODULO,
-    POWER,
     EQUAL,
     UNEQUAL,
     LESS,
@@ -140,7 +138,6 @@ int string_code(Value s, int *at);  // the code point at a byte, or -1 for a str
 int string_next(Value s, int at);   // where the next character starts
 int string_find(Run *r, Value s, Value part, int from);      // a byte position, or -1
 Value string_strip(Run *r, Value s, Value chars, int ends);  // white space, unless chars is a string
-Value string_escape(Run *r, Value s);
 bool code_is_space(int code_point);
 
 void array_push(Run *r, Value *array, Value item);
@@ -161,9 +158,8 @@ bool value_equal(Run *r, Value a, Value b);
 int value_compare(Run *r, Value a, Value b);
 Value value_operate(Run *r, Operator op, Value a, Value b);
 Value value_slice(Run *r, Value v, Value start, Value stop, Value step);
-Value value_item(Run *r, Value v, Value key);  // v[key]
+Value value_item(Run *r, Value v, Value key);  // v[key]. In jinja_render.c, since v may be a loop
 void value_print(Run *r, Value v);
-void value_repr(Run *r, Value v);
 
 // ---- Built-in functions ----
 
@@ -172,11 +168,10 @@ typedef struct {
     Dict *named;       // or NULL
 } Arguments;
 
-typedef enum { FILTER, TEST, FUNCTION, STRING_METHOD, LIST_METHOD, DICT_METHOD, LOOP_METHOD } Family;
+typedef enum { FILTER, TEST, FUNCTION, STRING_METHOD, DICT_METHOD } Family;
 
 const Builtin *builtin_find(Family family, Value name);
 Value builtin_call(Run *r, const Builtin *builtin, Value self, const Arguments *arguments);
-Value builtin_percent(Run *r, Value format, Value values);  // format % values
 
 // ---- The tree ----
 
@@ -189,33 +184,30 @@ typedef enum {
     NODE_ITEM,       // subject[items]
     NODE_SLICE,      // subject[items], three of them
     NODE_CALL,       // subject(items)
-    NODE_FILTER,     // subject | value(items). With no subject it filters a block
+    NODE_FILTER,     // subject | value(items)
     NODE_TEST,       // subject is value(items)
     NODE_KEYWORD,    // value=subject, among arguments and parameters
-    NODE_SPREAD,     // *subject or **subject, among arguments: op is MULTIPLY or POWER
+    NODE_SPREAD,     // **subject, among arguments
     NODE_NOT,        // not subject
-    NODE_SIGN,       // op subject
+    NODE_NEGATE,     // -subject
     NODE_BINARY,     // subject op items
     NODE_COMPARE,    // subject items, each a NODE_BINARY with no subject: a < b <= c
     NODE_CHOICE,     // body if test else otherwise
-    NODE_BLOCK,      // what body prints, passed through the filters in subject
+    NODE_BLOCK,      // what body prints
+    NODE_MACRO,      // {% macro value(items) %} body. It is a value, which a NODE_SET names
 
     NODE_PRINT,  // {{ subject }}, and plain text
     NODE_IF,     // {% if test %} body {% else %} otherwise
-    NODE_FOR,    // {% for target in subject if test %} body {% else %} otherwise
+    NODE_FOR,    // {% for target in subject if test %} body
     NODE_SET,    // {% set target = subject %}
-    NODE_WITH,   // {% with items %} body; the items are NODE_SETs
-    NODE_MACRO,  // {% macro value(items) %} body. Its value is the macro, for a NODE_SET or a call
     NODE_BREAK,
     NODE_CONTINUE,
 } NodeKind;
 
-enum { RECURSIVE = 1, USES_VARARGS = 2, USES_KWARGS = 4 };  // of a loop, and of a macro
-
 struct Node {
     NodeKind kind;
     Operator op;
-    int line, flags;
+    int line;
     Value value;
     const Builtin *builtin;  // NULL for an unknown filter or test, which is an error only if it is reached
     Node *subject, *items, *target, *test, *body, *otherwise;

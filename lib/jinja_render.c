@@ -33,7 +33,7 @@ typedef struct Loop {
     Scope *scope;
     Value source;  // an array or a range
     Value kept;    // those of its first n_tried items that met the loop's condition
-    int n_tried, index, depth;
+    int n_tried, index;
     size_t age;
 } Loop;
 
@@ -41,7 +41,6 @@ typedef enum { GO_ON, BREAK, CONTINUE } Flow;
 
 static Value evaluate(Run *r, Scope *s, const Node *n);
 static Flow execute(Run *r, Scope *s, const Node *n);
-static Flow run_loop(Run *r, Scope *s, const Node *n, Value source, int depth);
 static Value loop_attribute(Run *r, Loop *loop, Value name);
 
 // ---- 1. Look-up -------------------------------------------------------------
@@ -64,14 +63,12 @@ static Value look_up(Run *r, const Scope *s, Value name) {
 
 // A true attribute, such as a method, or MISSING.
 static Value find_attribute(Run *r, Value v, Value name) {
+    if (v.type == LOOP) return loop_attribute(r, v.loop, name);
     const Value *member = v.type == NAMESPACE ? dict_find(r, v.dict, name) : NULL;
     if (member) return *member;
-    const Builtin *method = v.type == STRING                    ? builtin_find(STRING_METHOD, name)
-                            : v.type == LIST || v.type == TUPLE ? builtin_find(LIST_METHOD, name)
-                            : v.type == DICT                    ? builtin_find(DICT_METHOD, name)
-                            : v.type == LOOP                    ? builtin_find(LOOP_METHOD, name)
-                                                                : NULL;
-    if (!method) return v.type == LOOP ? loop_attribute(r, v.loop, name) : (Value){0};
+    if (v.type != STRING && v.type != DICT) return (Value){0};
+    const Builtin *method = builtin_find(v.type == STRING ? STRING_METHOD : DICT_METHOD, name);
+    if (!method) return (Value){0};
     Value *self = run_allocate(r, sizeof *self);
     *self = v;
     return (Value){.type = BUILTIN, .builtin = method, .self = self};
@@ -133,13 +130,9 @@ static void add_named(Run *r, Arguments *a, Value name, Value v) {
     dict_set(r, a->named, name, v);
 }
 
-static void add_spread(Run *r, Arguments *a, Operator stars, Value v) {
-    if (stars == POWER && v.type != DICT) value_refuse(r, "a dict after '**'", v);
-    Value list = value_list(r, v);
-    for (int i = 0; i < list.length; i++) {
-        if (stars == POWER) add_named(r, a, list.items[i], v.dict->values[i]);
-        if (stars == MULTIPLY) array_push(r, &a->positional, list.items[i]);
-    }
+static void add_spread(Run *r, Arguments *a, Value v) {
+    if (v.type != DICT) value_refuse(r, "a dict after '**'", v);
+    for (int i = 0; i < v.dict->count; i++) add_named(r, a, v.dict->keys[i], v.dict->values[i]);
 }
 
 static Arguments evaluate_arguments(Run *r, Scope *s, const Node *call) {
@@ -149,7 +142,7 @@ static Arguments evaluate_arguments(Run *r, Scope *s, const Node *call) {
         if (n->kind == NODE_KEYWORD) {
             add_named(r, &a, n->value, v);
         } else if (n->kind == NODE_SPREAD) {
-            add_spread(r, &a, n->op, v);
+            add_spread(r, &a, v);
         } else {
             array_push(r, &a.positional, v);
         }
@@ -164,43 +157,26 @@ static Value capture(Run *r, Scope *s, const Node *body) {
     return string_take(r, start);
 }
 
-// Arguments that no parameter took go to `varargs` and `kwargs`, if the macro's body mentions those.
-static void bind_the_rest(Run *r, Scope *s, const Node *macro, const Arguments *a, int n_taken) {
-    if (macro->flags & USES_VARARGS) {
-        Value rest = value_slice(r, a->positional, new_integer(n_taken), (Value){0}, (Value){0});
-        dict_set(r, &s->variables, string_of("varargs"), rest);
-    } else if (n_taken < a->positional.length) {
-        run_fail(r, "too many arguments for '%.*s'", SHOWN(macro->value));
-    }
-    Value kwargs = macro->flags & USES_KWARGS ? new_dict(r) : (Value){0};
-    for (int i = 0; a->named && i < a->named->count; i++) {
-        Value name = a->named->keys[i];
-        const Value *bound = dict_find(r, &s->variables, name);
-        if (bound && bound - s->variables.values >= n_taken) continue;
-        if (string_is(name, "caller")) {
-            dict_set(r, &s->variables, name, a->named->values[i]);
-        } else if (kwargs.type == DICT) {
-            dict_set(r, kwargs.dict, name, a->named->values[i]);
-        } else {
-            run_fail(r, "unexpected argument '%.*s' for '%.*s'", SHOWN(name), SHOWN(macro->value));
+static Value call_macro(Run *r, Value callee, const Arguments *a) {
+    const Node *macro = callee.macro;
+    Scope *s = new_scope(r, callee.scope);
+    int n_positional = 0, n_named = 0;  // those that a parameter took
+    for (const Node *parameter = macro->items; parameter; parameter = parameter->next) {
+        const Value *named = dict_find(r, a->named, parameter->value);
+        Value v = value_undefined(parameter->value);
+        if (n_positional < a->positional.length) {
+            v = a->positional.items[n_positional++];
+        } else if (named) {
+            v = *named;
+            n_named++;
+        } else if (parameter->subject) {
+            v = evaluate(r, s, parameter->subject);
         }
-    }
-    if (kwargs.type == DICT) dict_set(r, &s->variables, string_of("kwargs"), kwargs);
-}
-
-static Value call_macro(Run *r, Value macro, const Arguments *a) {
-    Scope *s = new_scope(r, macro.scope);
-    int n_taken = 0;
-    for (const Node *parameter = macro.macro->items; parameter; parameter = parameter->next) {
-        const Value *given = n_taken < a->positional.length ? &a->positional.items[n_taken++]
-                                                            : dict_find(r, a->named, parameter->value);
-        Value v = given                ? *given
-                  : parameter->subject ? evaluate(r, s, parameter->subject)
-                                       : value_undefined(parameter->value);
         dict_set(r, &s->variables, parameter->value, v);
     }
-    bind_the_rest(r, s, macro.macro, a, n_taken);
-    return capture(r, s, macro.macro->body);
+    if (n_positional < a->positional.length || (a->named && n_named < a->named->count))
+        run_fail(r, "unexpected argument for '%.*s'", SHOWN(macro->value));
+    return capture(r, s, macro->body);
 }
 
 static Value evaluate_call(Run *r, Scope *s, const Node *n) {
@@ -209,11 +185,6 @@ static Value evaluate_call(Run *r, Scope *s, const Node *n) {
     if (callee.type == MACRO) return call_macro(r, callee, &a);
     if (callee.type == BUILTIN)
         return builtin_call(r, callee.builtin, callee.self ? *callee.self : (Value){0}, &a);
-    if (callee.type == LOOP && callee.loop->node->flags & RECURSIVE && a.positional.length == 1) {
-        size_t start = r->out->length;
-        run_loop(r, callee.loop->scope, callee.loop->node, a.positional.items[0], callee.loop->depth + 1);
-        return string_take(r, start);
-    }
     if (callee.type == UNDEFINED && n->subject->kind == NODE_ATTRIBUTE)
         run_fail(r, "unknown method '%.*s'", SHOWN(n->subject->value));
     value_refuse(r, "something to call", callee);
@@ -224,14 +195,6 @@ static Value apply_builtin(Run *r, Scope *s, const Node *n, Value subject) {
     if (!n->builtin)
         run_fail(r, "unknown %s '%.*s'", n->kind == NODE_TEST ? "test" : "filter", SHOWN(n->value));
     return builtin_call(r, n->builtin, subject, &a);
-}
-
-static Value filter_block(Run *r, Scope *s, const Node *filter, Value text) {
-    if (!filter) return text;
-    run_descend(r);
-    text = apply_builtin(r, s, filter, filter_block(r, s, filter->subject, text));
-    r->depth--;
-    return text;
 }
 
 static Value evaluate_container(Run *r, Scope *s, const Node *n) {
@@ -268,11 +231,6 @@ static Value evaluate_comparisons(Run *r, Scope *s, const Node *n, Value left) {
     return new_boolean(true);
 }
 
-static Value evaluate_sign(Run *r, const Node *n, Value v) {
-    if (!is_number(v)) value_refuse(r, "a number", v);
-    return value_operate(r, MULTIPLY, v, new_integer(n->op == SUBTRACT ? -1 : 1));
-}
-
 // The nodes that start from the value of their subject.
 static Value evaluate_operation(Run *r, Scope *s, const Node *n) {
     Value subject = evaluate(r, s, n->subject);
@@ -281,7 +239,8 @@ static Value evaluate_operation(Run *r, Scope *s, const Node *n) {
     case NODE_ITEM: return value_item(r, subject, evaluate(r, s, n->items));
     case NODE_SLICE: return evaluate_slice(r, s, n, subject);
     case NODE_NOT: return new_boolean(!value_truth(subject));
-    case NODE_SIGN: return evaluate_sign(r, n, subject);
+    case NODE_NEGATE:
+        return value_operate(r, SUBTRACT, subject.type == FLOAT ? new_float(-0.0) : new_integer(0), subject);
     case NODE_BINARY: return evaluate_binary(r, s, n, subject);
     case NODE_COMPARE: return evaluate_comparisons(r, s, n, subject);
     default: return apply_builtin(r, s, n, subject);
@@ -295,7 +254,7 @@ static Value evaluate_node(Run *r, Scope *s, const Node *n) {
     case NODE_ARRAY:
     case NODE_DICT: return evaluate_container(r, s, n);
     case NODE_CALL: return evaluate_call(r, s, n);
-    case NODE_BLOCK: return filter_block(r, s, n->subject, capture(r, new_scope(r, s), n->body));
+    case NODE_BLOCK: return capture(r, new_scope(r, s), n->body);
     case NODE_MACRO: return (Value){.type = MACRO, .macro = n, .scope = s};
     case NODE_CHOICE:
         n = value_truth(evaluate(r, s, n->test)) ? n->body : n->otherwise;
@@ -357,26 +316,26 @@ static Value loop_attribute(Run *r, Loop *loop, Value name) {
     if (string_is(name, "index")) return new_integer(i + 1);
     if (string_is(name, "first")) return new_boolean(i == 0);
     if (string_is(name, "last")) return new_boolean(!loop_reaches(r, loop, i + 1));
-    if (string_is(name, "depth0")) return new_integer(loop->depth);
-    if (string_is(name, "depth")) return new_integer(loop->depth + 1);
     if (string_is(name, "previtem") || string_is(name, "nextitem")) {
         i += string_is(name, "nextitem") ? 1 : -1;
         return loop_reaches(r, loop, i) ? array_item(loop->kept, i) : value_undefined(name);
     }
+    // An error, not undefined: Jinja has more of these, and a silent gap would change the prompt.
+    if (!string_is(name, "length")) run_fail(r, "unknown attribute 'loop.%.*s'", SHOWN(name));
     loop_reaches(r, loop, INT32_MAX);
-    if (string_is(name, "length")) return new_integer(loop->kept.length);
-    if (string_is(name, "revindex")) return new_integer(loop->kept.length - i);
-    if (string_is(name, "revindex0")) return new_integer(loop->kept.length - i - 1);
-    return (Value){0};
+    return new_integer(loop->kept.length);
 }
 
-static Flow run_loop(Run *r, Scope *s, const Node *n, Value source, int depth) {
+static void execute_for(Run *r, Scope *s, const Node *n) {
+    Value source = evaluate(r, s, n->subject);
     if (source.type != RANGE) source = value_list(r, source);
     size_t age = r->used;
     Loop *loop = run_allocate(r, sizeof *loop);
-    *loop = (Loop){.node = n, .scope = s, .source = source, .kept.type = LIST, .depth = depth, .age = age};
-    if (!n->test) loop->kept = source, loop->n_tried = source.length;
-    bool completed_one = false;  // Jinja runs `else` unless some pass reached the end of the body
+    *loop = (Loop){.node = n, .scope = s, .source = source, .kept.type = LIST, .age = age};
+    if (!n->test) {
+        loop->kept = source;
+        loop->n_tried = source.length;
+    }
     Flow flow = GO_ON;
     for (int i = 0; flow != BREAK && loop_reaches(r, loop, i); i++) {
         r->line = n->line;
@@ -384,10 +343,8 @@ static Flow run_loop(Run *r, Scope *s, const Node *n, Value source, int depth) {
         Pass pass = begin_pass(r, loop, array_item(loop->kept, i));
         dict_set(r, &pass.scope->variables, string_of("loop"), (Value){.type = LOOP, .loop = loop});
         flow = execute(r, pass.scope, n->body);
-        completed_one |= flow == GO_ON;
         end_pass(r, pass);
     }
-    return n->otherwise && !completed_one ? execute(r, new_scope(r, s), n->otherwise) : GO_ON;
 }
 
 // ---- 4. Statements ----------------------------------------------------------
@@ -401,13 +358,6 @@ static Flow execute_if(Run *r, Scope *s, const Node *n) {
     return execute(r, s, n->body);
 }
 
-static Flow execute_with(Run *r, Scope *s, const Node *n) {
-    Scope *inner = new_scope(r, s);
-    for (const Node *set = n->items; set; set = set->next)
-        assign(r, inner, set->target, evaluate(r, s, set->subject));
-    return execute(r, inner, n->body);
-}
-
 static Flow execute(Run *r, Scope *s, const Node *n) {
     Flow flow = GO_ON;
     run_descend(r);
@@ -417,8 +367,7 @@ static Flow execute(Run *r, Scope *s, const Node *n) {
         case NODE_PRINT: value_print(r, evaluate(r, s, n->subject)); break;
         case NODE_SET: assign(r, s, n->target, evaluate(r, s, n->subject)); break;
         case NODE_IF: flow = execute_if(r, s, n); break;
-        case NODE_FOR: flow = run_loop(r, s, n, evaluate(r, s, n->subject), 0); break;
-        case NODE_WITH: flow = execute_with(r, s, n); break;
+        case NODE_FOR: execute_for(r, s, n); break;
         default: flow = n->kind == NODE_BREAK ? BREAK : CONTINUE;
         }
     }

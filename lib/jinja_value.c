@@ -10,7 +10,6 @@
  *   4. Conversions  truth, numbers, length, iteration
  *   5. Operators    comparison, arithmetic, slices
  *   6. Printing     str() and repr() */
-#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -48,14 +47,14 @@ void run_descend(Run *r) {
     if (++r->depth > r->max_depth) run_fail(r, "the template nests or recurses over %d deep", r->max_depth);
 }
 
-static void need_memory(Run *r, size_t bytes) {
+void run_reserve(Run *r, size_t bytes) {
     if (r->used + r->out->length + bytes > r->max_memory)
         run_fail(r, "the template needs more than %zu MB of memory", r->max_memory >> 20);
     run_spend(r, 1 + bytes / BYTES_PER_STEP);
 }
 
 void *run_allocate(Run *r, size_t bytes) {
-    need_memory(r, sizeof(Block) + bytes);
+    run_reserve(r, sizeof(Block) + bytes);
     Block *block = allocate(1, sizeof(Block) + bytes);
     *block = (Block){r->blocks, r->used};
     r->blocks = block;
@@ -73,14 +72,14 @@ void run_release(Run *r, size_t mark) {
 }
 
 void run_add(Run *r, const char *bytes, size_t length) {
-    need_memory(r, length);
+    run_reserve(r, length);
     text_add(r->out, bytes, length);
 }
 
 void run_put(Run *r, const char *string) { run_add(r, string, strlen(string)); }
 
 void run_put_code(Run *r, int code_point) {
-    need_memory(r, 4);
+    run_reserve(r, 4);
     code_point ? text_put_utf8(r->out, code_point) : text_put(r->out, "\xc0\x80");
 }
 
@@ -164,7 +163,7 @@ Value string_strip(Run *r, Value s, Value chars, int ends) {
     return string_part(s, from, to);
 }
 
-Value string_escape(Run *r, Value s) {
+static Value string_escape(Run *r, Value s) {
     static const char plain[] = "&<>'\"", *const entities[] = {"&amp;", "&lt;", "&gt;", "&#39;", "&#34;"};
     if (s.markup) return s;
     size_t start = r->out->length;
@@ -273,17 +272,12 @@ void dict_set(Run *r, Dict *d, Value key, Value value) {
 
 // ---- 4. Conversions ---------------------------------------------------------
 
-static const char *type_name(Value v) {
-    static const char *const names[] = {"nothing",     "undefined",  "none",      "bool",    "int",
-                                        "float",       "string",     "list",      "tuple",   "dict_keys",
-                                        "dict_values", "dict_items", "generator", "range",   "dict",
-                                        "namespace",   "loop",       "macro",     "function"};
-    return names[v.type];
-}
-
 void value_refuse(Run *r, const char *expected, Value found) {
+    static const char *const names[] = {"nothing", "undefined", "none",  "bool",      "int",       "float",
+                                        "string",  "list",      "tuple", "dict view", "generator", "range",
+                                        "dict",    "namespace", "loop",  "macro",     "function"};
     if (found.type == UNDEFINED && found.length) run_fail(r, "'%.*s' is undefined", SHOWN(found));
-    run_fail(r, "expected %s, found %s", expected, type_name(found));
+    run_fail(r, "expected %s, found %s", expected, names[found.type]);
 }
 
 Value value_undefined(Value name) {
@@ -376,19 +370,10 @@ bool value_equal(Run *r, Value a, Value b) {
 int value_compare(Run *r, Value a, Value b) {
     if (is_integer(a) && is_integer(b)) return (a.integer > b.integer) - (a.integer < b.integer);
     if (is_number(a)) return (value_real(r, a) > value_real(r, b)) - (value_real(r, a) < value_real(r, b));
-    if (a.type != STRING && a.type != LIST && a.type != TUPLE) value_refuse(r, "something with an order", a);
-    if (a.type != b.type) value_refuse(r, "two of a kind to compare", b);
-    int shared = MIN(a.length, b.length), order = 0;
-    if (a.type == STRING) {
-        run_spend(r, shared / BYTES_PER_STEP);
-        order = memcmp(a.text, b.text, shared);
-    } else {
-        int i = 0;
-        run_descend(r);
-        while (i < shared && value_equal(r, a.items[i], b.items[i])) i++;
-        if (i < shared) order = value_compare(r, a.items[i], b.items[i]);
-        r->depth--;
-    }
+    if (a.type != STRING || b.type != STRING)
+        value_refuse(r, "two numbers or two strings to compare", a.type == STRING ? b : a);
+    int shared = MIN(a.length, b.length), order = memcmp(a.text, b.text, shared);
+    run_spend(r, shared / BYTES_PER_STEP);
     return order ? order : a.length - b.length;
 }
 
@@ -404,38 +389,26 @@ static bool contains(Run *r, Value whole, Value part) {
     return false;
 }
 
-// Python rounds a quotient down, so a remainder takes the sign of the divisor.
 static Value integer_arithmetic(Run *r, Operator op, int64_t a, int64_t b) {
-    int64_t result = 1;
-    bool overflow = false;
-    if (op == ADD) overflow = __builtin_add_overflow(a, b, &result);
-    if (op == SUBTRACT) overflow = __builtin_sub_overflow(a, b, &result);
-    if (op == MULTIPLY) overflow = __builtin_mul_overflow(a, b, &result);
-    if (op == FLOOR_DIVIDE || op == MODULO) overflow = a == INT64_MIN && b == -1;
-    if ((op == FLOOR_DIVIDE || op == MODULO) && !overflow) {
-        bool rounded_up = a % b != 0 && (a < 0) != (b < 0);
-        result = op == MODULO ? a % b + (rounded_up ? b : 0) : a / b - rounded_up;
-    }
-    for (; op == POWER && b && !overflow; b /= 2) {
-        if (b % 2) overflow = __builtin_mul_overflow(result, a, &result);
-        if (b > 1) overflow |= __builtin_mul_overflow(a, a, &a);
-    }
+    int64_t result = 0;
+    bool overflow = op == ADD        ? __builtin_add_overflow(a, b, &result)
+                    : op == SUBTRACT ? __builtin_sub_overflow(a, b, &result)
+                    : op == MULTIPLY ? __builtin_mul_overflow(a, b, &result)
+                                     : a == INT64_MIN && b == -1;
     if (overflow) run_fail(r, "an integer is too long for 64 bits");
-    return new_integer(result);
+    if (op != FLOOR_DIVIDE && op != MODULO) return new_integer(result);
+    // Python rounds a quotient down, so a remainder takes the sign of the divisor.
+    bool rounded_up = a % b != 0 && (a < 0) != (b < 0);
+    return new_integer(op == MODULO ? a % b + (rounded_up ? b : 0) : a / b - rounded_up);
 }
 
 static Value arithmetic(Run *r, Operator op, Value a, Value b) {
     double x = value_real(r, a), y = value_real(r, b);
-    if (op == POWER ? x == 0 && y < 0 : op >= DIVIDE && y == 0) run_fail(r, "division by zero");
-    if (is_integer(a) && is_integer(b) && op != DIVIDE && !(op == POWER && y < 0))
-        return integer_arithmetic(r, op, a.integer, b.integer);
-    if (op == ADD || op == SUBTRACT) return new_float(op == ADD ? x + y : x - y);
-    if (op == MULTIPLY || op == DIVIDE) return new_float(op == MULTIPLY ? x * y : x / y);
-    run_spend(r, 100);  // these two can be slow
-    if (op == POWER) return new_float(pow(x, y));
-    double rest = fmod(x, y);
-    rest = rest == 0 ? copysign(0, y) : (rest < 0) != (y < 0) ? rest + y : rest;
-    return new_float(op == MODULO ? rest : round((x - rest) / y));
+    if (op >= DIVIDE && y == 0) run_fail(r, "division by zero");
+    if (op == DIVIDE) return new_float(x / y);
+    if (op > DIVIDE || (is_integer(a) && is_integer(b)))
+        return integer_arithmetic(r, op, value_integer(r, a), value_integer(r, b));
+    return new_float(op == ADD ? x + y : op == SUBTRACT ? x - y : x * y);
 }
 
 static bool is_sequence(Value v) { return v.type == STRING || v.type == LIST || v.type == TUPLE; }
@@ -457,18 +430,13 @@ static Value repeat(Run *r, Value sequence, int64_t times) {
     return result;
 }
 
-static bool is_nan(Value v) { return v.type == FLOAT && isnan(v.real); }
-
 Value value_operate(Run *r, Operator op, Value a, Value b) {
     if (op == EQUAL || op == UNEQUAL) return new_boolean(value_equal(r, a, b) == (op == EQUAL));
     if (op == IN || op == NOT_IN) return new_boolean(contains(r, b, a) == (op == IN));
-    if (op >= LESS) {
-        int order = value_compare(r, a, b);
-        bool holds = order < 0   ? op <= LESS_OR_EQUAL
-                     : order > 0 ? op >= GREATER
-                                 : op != LESS && op != GREATER;
-        return new_boolean(holds && !is_nan(a) && !is_nan(b));
-    }
+    if (op == LESS || op == GREATER_OR_EQUAL)
+        return new_boolean((value_compare(r, a, b) < 0) == (op == LESS));
+    if (op == GREATER || op == LESS_OR_EQUAL)
+        return new_boolean((value_compare(r, a, b) > 0) == (op == GREATER));
     if (op == JOIN) {
         a = value_string(r, a);
         b = value_string(r, b);
@@ -477,7 +445,6 @@ Value value_operate(Run *r, Operator op, Value a, Value b) {
     if ((op == ADD || op == JOIN) && is_sequence(a)) return add_sequences(r, a, b);
     if (op == MULTIPLY && is_sequence(a)) return repeat(r, a, value_integer(r, b));
     if (op == MULTIPLY && is_sequence(b)) return repeat(r, b, value_integer(r, a));
-    if (op == MODULO && a.type == STRING) return builtin_percent(r, a, b);
     return arithmetic(r, op, a, b);
 }
 
@@ -539,7 +506,7 @@ static void repr_string(Run *r, Value s) {
         } else if (code == '\n' || code == '\r' || code == '\t') {
             run_put(r, code == '\n' ? "\\n" : code == '\r' ? "\\r" : "\\t");
         } else {
-            need_memory(r, 10 * BYTES_PER_STEP);
+            run_reserve(r, 10 * BYTES_PER_STEP);
             text_printf(r->out, code < 0x100 ? "\\x%02x" : code < 0x10000 ? "\\u%04x" : "\\U%08x", code);
         }
     }
@@ -547,54 +514,49 @@ static void repr_string(Run *r, Value s) {
     if (s.markup) run_put(r, ")");
 }
 
+static void repr(Run *r, Value v);
+
 static void repr_container(Run *r, Value v) {
-    bool view = v.type >= KEYS && v.type <= ITEMS;
-    if (view) run_put(r, type_name(v));
-    run_put(r, view ? "([" : v.type == DICT ? "{" : v.type == TUPLE ? "(" : "[");
+    run_put(r, v.type == DICT ? "{" : v.type == TUPLE ? "(" : "[");
     run_descend(r);
     for (int i = 0, count = value_length(r, v); i < count; i++) {
         if (i) run_put(r, ", ");
         if (v.type == DICT) {
-            value_repr(r, v.dict->keys[i]);
+            repr(r, v.dict->keys[i]);
             run_put(r, ": ");
         }
-        value_repr(r, v.type == DICT ? v.dict->values[i] : v.items[i]);
+        repr(r, v.type == DICT ? v.dict->values[i] : v.items[i]);
     }
     r->depth--;
-    run_put(r, view ? "])" : v.type == DICT ? "}" : v.type != TUPLE ? "]" : v.length == 1 ? ",)" : ")");
+    run_put(r, v.type == DICT ? "}" : v.type != TUPLE ? "]" : v.length == 1 ? ",)" : ")");
 }
 
-static void repr_float(Run *r, Value v) {
-    if (v.digits) {
-        run_put(r, v.digits);
-    } else if (!isfinite(v.real)) {
-        run_put(r, isnan(v.real) ? "nan" : v.real < 0 ? "-inf" : "inf");
-    } else {
-        size_t start = r->out->length;
-        need_memory(r, 32);
-        json_write_float(r->out, v.real);
-        run_spend(r, 100 * (r->out->length - start));  // it searches for the shortest form, digit by digit
-    }
+static void repr_float(Run *r, double number) {
+    size_t start = r->out->length;
+    run_reserve(r, 32);
+    json_write_float(r->out, number);
+    run_spend(r, 100 * (r->out->length - start));  // it searches for the shortest form, digit by digit
 }
 
-void value_repr(Run *r, Value v) {
+static void repr(Run *r, Value v) {
     switch (v.type) {
     case UNDEFINED: run_put(r, "Undefined"); break;
     case NONE: run_put(r, "None"); break;
     case BOOLEAN: run_put(r, v.integer ? "True" : "False"); break;
-    case FLOAT: repr_float(r, v); break;
+    case FLOAT: v.digits ? run_put(r, v.digits) : repr_float(r, v.real); break;
     case STRING: repr_string(r, v); break;
     case INTEGER:
-        need_memory(r, 20);
+        run_reserve(r, 20);
         text_put_int(r->out, v.integer);
         break;
-    default:  // Python would print the address of the others
-        if (v.type != DICT && (v.type < LIST || v.type > ITEMS)) value_refuse(r, "something printable", v);
-        repr_container(r, v);
+    case LIST:
+    case TUPLE:
+    case DICT: repr_container(r, v); break;
+    default: value_refuse(r, "something printable", v);  // for most of these Python prints an address
     }
 }
 
 void value_print(Run *r, Value v) {
     if (v.type == STRING) run_add(r, v.text, v.length);
-    if (v.type != STRING && v.type != UNDEFINED) value_repr(r, v);
+    if (v.type != STRING && v.type != UNDEFINED) repr(r, v);
 }

@@ -45,7 +45,7 @@ TEST(jinja_passes_token_breaks_and_nul_through) {
         {"{{ s }}", " <" FF "|a|>" NUL " "},
         {"{{ s | length }}", "8"},
         {"{{ s | trim | upper }}", "<" FF "|A|>" NUL},
-        {"{{ s | title | lower | capitalize }}", " <" FF "|a|>" NUL " "},
+        {"{{ s.title() | lower | capitalize }}", " <" FF "|a|>" NUL " "},
         {"{{ s | tojson }}", "\" <" FF "|a|>\\u0000 \""},
         {"{{ {s: 1} | tojson(ensure_ascii=true) }}", "{\" <" FF "|a|>\\u0000 \": 1}"},
         {"{{ [s] }}", "[' <" FF "|a|>\\x00 ']"},
@@ -53,8 +53,8 @@ TEST(jinja_passes_token_breaks_and_nul_through) {
         {"{{ s[::-1][::-1] }}", " <" FF "|a|>" NUL " "},
         {"{% for c in s %}{{ c }}{% endfor %}", " <" FF "|a|>" NUL " "},
         {"{{ s.replace('', '') }}{{ s.split()[0] }}", " <" FF "|a|>" NUL " <" FF "|a|>" NUL},
-        {"{{ '<|a|>' in s }} {{ '\\0' in s }} {{ s.find('a') }}", "False True 3"},
-        {"{{ lone | trim }}{{ lone[:1] }}{{ '%s' % lone | e }}", FF FF FF},
+        {"{{ '<|a|>' in s }} {{ '\\x00' in s }}", "False True"},
+        {"{{ lone | trim }}{{ lone[:1] }}{{ '' | safe + lone }}", FF FF FF},
     };
     cJSON *variables = cJSON_CreateObject();
     cJSON_AddStringToObject(variables, "s", " <" FF "|a|>" NUL " ");
@@ -76,7 +76,7 @@ TEST(jinja_errors_name_their_line_and_cause) {
         {"{% if x %}\n{% endfor %}", "line 2: unknown tag 'endfor' before 'endif'"},
         {"\n{{ 'a\n\n }}", "line 2: a string has no closing quote"},
         {"{{ (1 2) }}", "line 1: expected ')', found '2'"},
-        {"{{ 2 ** 64 }}", "too long for 64 bits"},
+        {"{{ 4294967296 * 4294967296 }}", "too long for 64 bits"},
         {"{{ (-9223372036854775807 - 1) // -1 }}", "too long for 64 bits"},
         {"a" FF, "not UTF-8 at byte 1"},
     };
@@ -90,25 +90,23 @@ static void *try_deep_templates(void *unused) {
         {"{{", "[", "1", "]", "}}"},
         {"{{", "f(a=", "1", ")", "}}"},
         {"{{", "x is a x[", "1", "]", "}}"},
-        {"{{", "-", "1", "", "}}"},
+        {"{{", "-(", "1", ")", "}}"},
         {"{{", "not ", "1", "", "}}"},
         {"{{", "1+", "1", "", "}}"},
-        {"{{", "", "1", "|abs", "}}"},
+        {"{{", "", "1", "|int", "}}"},
         {"{{", "1 if 0 else ", "1", "", "}}"},
         {"{{", "", "1", " if 1", "}}"},
         {"", "{%if 1%}", "", "{%endif%}", ""},
-        {"{%set ", "(", "a", ",)", "=1%}"},
-        {"{%filter e", "|e", "", "", "%}{%endfilter%}"},
-        {"{{'a'|map(", "'map',", "'e'", "", ")|list}}"},
+        {"{%filter trim", "|trim", "", "", "%}{%endfilter%}"},
+        {"{{'a'|map(", "'map',", "'trim'", "", ")|list}}"},
     };
     static const char *recursions[] = {
         "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
         "{% macro f(a=f()) %}{% endmacro %}{{ f() }}",
-        "{% for x in [1] recursive %}{{ loop([1]) }}{% endfor %}",
         "{% macro f() %}{% for x in [1] if f() %}{% endfor %}{% endmacro %}{{ f() }}",
         "{% set n = namespace() %}{% for x in range(9999) if not n.l or n.l.length %}{% set n.l = loop %}{% endfor %}",
     };
-    static const char *walks[] = {"n.a", "n.a == n.a", "n.a < n.a", "n.a | tojson"};
+    static const char *walks[] = {"n.a", "n.a == n.a", "n.a | tojson"};
     Text source = {0};
     for (size_t i = 0; i < COUNT(nests); i++) {
         text_truncate(&source, 0);
@@ -149,7 +147,7 @@ TEST(jinja_limits_steps_memory_and_source) {
         {"{% set s = 'x' * 9999 %}{% for i in range(99999) %}{{ s }}{% endfor %}", "memory"},
         {"{{ 'x' * 9999 * 9223372036854775807 }}", "memory"},
         {"{{ ([1] * 9999) | tojson(indent='x' * 99999) }}", "memory"},
-        {"{{ '%999999999d' % 1 }}", "over 1000"},
+        {"{{ ('x' * 9999 * 1500) | tojson }}", "memory"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) check_refusal(cases[i][0], cases[i][1]);
     Text source = {0};
@@ -172,7 +170,7 @@ TEST(jinja_long_conversations_take_linear_work) {
     }
     static const char *sources[] = {
         "{% for i in range(messages | length) %}{{ messages[i] }}{% endfor %}",
-        "{% for m in messages if m %}{{ messages[loop.length - loop.revindex:][0] }}{% endfor %}",
+        "{% for m in messages if m %}{{ messages[:loop.length][loop.index0:][0] }}{% endfor %}",
         "{% for m in messages %}{{ by_text[m] }}{% endfor %}",
         "{%for m in messages%}{%for i in range(loop.index0,-1,-1)%}{{m}}{%break%}{%endfor%}{%endfor%}",
         "{% set n = namespace(s='') %}{% for m in messages %}{% set n.s = n.s ~ m %}{% endfor %}{{ n.s }}",
@@ -195,9 +193,9 @@ TEST(jinja_frees_what_a_pass_of_a_loop_made) {
 static const char sampler[] =
     "{%- macro f(a, b=[1, {'k': 2.5}]) -%} {{ a ~ b | tojson(indent=1) }} {%- endmacro %}{# c #}\n"
     "{% set n = namespace(s='a' 'b') %}{% for k, v in d | dictsort if v is not none %}"
-    "{% set n.s = n.s + k[::-1].strip('é') * 2 %}{{ f(v) if loop.last else '%3s' % (v,) }}{% endfor %}"
-    "{% filter upper %}{{ n.s.split('a', 1)[-1] }}{% raw %}{{{% endraw %}{% endfilter %}"
-    "{{ d.values() | select('string') | map('trim') | join('\\x2c') }}{{ '{:3}'.format(7 // 2 ** 1) }}";
+    "{% set n.s = n.s + k[::-1].strip('é') * 2 %}{{ f(v) if loop.last else '{}'.format((v,)) }}{% endfor %}"
+    "{% filter upper %}{{ n.s.split('a', 1)[-1] }}{% endfilter %}"
+    "{{ d.values() | select('string') | map('trim') | join('\\x2c') }}{{ 7 // 2 % -3 }}";
 static const char sampler_variables[] = "{\"d\": {\"aé\": \" x\", \"b\": [1, null], \"c\": null}}";
 
 typedef struct {

@@ -1,5 +1,6 @@
 """`ponder template` renders what transformers renders, byte for byte, and refuses what it refuses."""
 
+import copy
 import gzip
 import json
 import re
@@ -55,7 +56,6 @@ VARIABLES = {
     "xs": [3, 1, 2],
     "d": {"b": 1, "a": [True, None, 2.0], "C": "<'é\">"},
     "people": [{"name": "bo", "age": 30, "pet": {"kind": "cat"}}, {"name": "Al", "age": 4}, {"name": "Cy", "age": 30}],
-    "tree": [{"n": 1, "kids": [{"n": 2, "kids": [{"n": 3}]}, {"n": 4}]}],
     "wide": {f"k{i}": i for i in range(40)},
     "big": 2**64 - 1,
     "null": None,
@@ -68,101 +68,78 @@ GREETING = {
 
 # Each line is printed as {{ line }}.
 EXPRESSIONS = r"""
-1, 1.0, 1e-7, 1E3, 1_000, 0x1f, 0o17, 0b11, 1e16, 0.1 + 0.2, -0.0, big, true, False, none, None
-'a' "b"   'c', '}}', "%}", '\n\t\\\'\"\x41\u00e9\U0001F9A9\101\q\0'
+1, 1.0, 1e-7, 1E3, 1e16, 0.1 + 0.2, -0.0, big, true, False, none, None
+'a' "b"   'c', '}}', "%}", '\n\t\\\'\"\x41\u00e9\q\x00'
 [], [1,], (), (1,), (1), {}, {'a': {'b': 1}}, {1: 2, 1.0: 3, none: (1, 2),}, [missing]
 ["it's", 'a"b', '\'"', '\x7f\x80\xa0\xad\u200b\u2028\ue000é🦩', nul], d
-7 // 2, -7 // 2, 7 // -2, 7 % 3, -7 % 3, 7 % -3, 7 / 2, 4 / 2, 7.5 // 2, -7.5 % 2, 1 // 0.1
-2 ** 10, 2 ** -1, 2 ** 3 ** 2, -2 ** 2, 2.0 ** 3, 0 ** 0, true + true, -true, +3, - -3
-1 + 2 * 3, (1 + 2) * 3, 10 - 2 - 3, 1 ~ 2 * 3, 'a' + 1 ~ 2, 'a' + ' b ' | trim, -3 | abs
+7 // 2, -7 // 2, 7 // -2, 7 % 3, -7 % 3, 7 % -3, 7 / 2, 4 / 2, 1.5 * 2, 1 - 0.5, true + true, -true, 1 - -3
+1 + 2 * 3, (1 + 2) * 3, 10 - 2 - 3, 1 ~ 2 * 3, 'a' + 1 ~ 2, 'a' + ' b ' | trim, -3 | string
 'ab' * 2, 2 * [1], 'a' * -1, '' * 5, [1] + [2], (1,) + (2,), 'a' ~ none ~ missing ~ [1] ~ 1.0
 1 < 2 < 3, 1 < 3 < 2, 2 <= 2, 2 >= 3, 3 > 2, 1 == 1.0, 1 == true, 1 != '1', (1 == 2) == false
-'a' < 'b', 'é' > 'z', 'a' < 'ab', [1, 2] < [1, 3], (1,) < (1, 0), [1] == (1,), missing == other
+2 < 2, 2 > 2, 2 >= 2, 3 <= 2, 1.5 < 2, 'a' < 'b', 'é' > 'z', 'a' < 'ab', [1] == (1,), missing == other
 d == {'a': [1, none, 2], 'C': d.C, 'b': 1}, d == {'b': 1}, xs == [3, 1, 2], none == missing
 0 or 'x', 1 and 'x', '' and missing.x, 1 or missing.x, not xs | length == 1, not not [], 0 or 1 and 2
 'll' in s, '' in '', 3 in xs, 4 not in xs, 'a' in d, 1 in missing, missing in d, 2 in range(3), not 1 in xs
 1 if xs else 2, 1 if [] else 2 if {} else 3, (1 if false) is defined, 1 if 0 if 1 else 2
-xs[0], xs[-1], xs[3], xs[-4], xs.1, tree.0.kids.1.n, xs['a'], xs[true], s[2], s[-2], nul[1], d[1], xs[1.0]
+xs[0], xs[-1], xs[3], xs[-4], people.0.pet.kind, [xs].0.1, xs['a'], xs[true], s[2], s[-2], nul[1], d[1], xs[1.0]
 xs[1:], xs[:-1], xs[::-1], xs[:], xs[::2], xs[5:], xs[2:1], xs[-9:9], xs[9:-9:-2], xs[none:2], (1, 2)[1:]
 s[1:3], s[-3:], s[::-1], s[1::3], s[:0], s[99:], nul[::-1], nul | length, s | length, s | list
 null.x, null['x'], d.missing, d['a'][2], s.missing, 5.x, wide.k39, wide['k7'], wide.k40, wide | length
-{'items': 1}['items'], {'items': 1}.items is callable, {}['items'] is defined, xs.append is defined
+{'items': 1}['items'], {'items': 1}.items is number, {}['items'] is defined, xs.append is defined
 missing | length, missing | list, missing ~ '', missing | string, missing | trim, missing | items | list
-d.get('b'), d.get('z'), d.get('z', 5), d.keys(), d.values(), d.items(), d.copy(), d.keys() | list
-xs.index(2), xs.count(1), xs.copy(), d.items() | length, 'b' in d.keys(), d | list, d | items | list
+d.get('b'), d.get('z'), d.get('z', 5), d.keys() | list, d.values() | list, d.items() | list
+d.items() | length, 'b' in d.keys(), d | list, d | items | list
 dict(a=1, b=2), dict(d, b=5), dict([('a', 1)]), dict(**d), namespace(a=1).a, namespace({'a': 2})['a']
-range(3) | list, range(1, 9, 3) | list, range(5, -1, -2) | list, range(3, 1) | list, range(*xs[1:]) | length
-range(5)[-1], range(5)[1:3] | list, range(3) | reverse | list, range(4) | sum, range(0) or 'empty'
+range(3) | list, range(1, 9, 3) | list, range(5, -1, -2) | list, range(3, 1) | list, range(1, 2) | length
+range(5)[-1], range(5)[1:3] | list, range(3) | reverse | list, range(0) or 'empty'
 s.strip(), s.lstrip(), s.rstrip(), s.strip(' H🦩\n'), '\u3000\x1c\xa0a\u200b'.strip(), 'xax' | trim('x')
-s.split(), s.split('l'), s.split('l', 1), ''.split(), ''.split(','), ',a,'.split(','), ' a  b c '.split(none, 1)
-s.rsplit('l', 1), ' a b\u3000 c '.rsplit(maxsplit=1), 'aaa'.rsplit('aa'), 'a b'.split(sep=' '), ' a '.split(none, 0)
-'a\r\nb\n\nc\u2028d\n'.splitlines(), 'a\nb'.splitlines(true), ''.splitlines()
-s.partition('l'), s.rpartition('l'), s.partition('z'), s.rpartition('z')
-s.startswith(' H'), s.startswith(('x', ' ')), s.startswith('é', 2), s.endswith('🦩\n'), s.endswith('x'), ''.endswith('')
-s.removeprefix(' H'), s.removesuffix('\n'), s.removeprefix('x')
-s.find('l'), s.rfind('l'), s.find('z'), s.find('l', 5), s.find('l', -9, -1), s.index('w'), s.rindex('ö'), s.find('')
-s.count('l'), s.count(''), 'aaa'.count('aa'), s.count('l', 5)
+s.split(), s.split('l'), s.split('l', 1), s.split('l', 0), ''.split(), ''.split(','), ',a,'.split(',')
+'a  b\u3000 c'.split(), ' '.split(), 'aaa'.split('aa'), 'a b'.split(sep=' ')
+s.startswith(' H'), s.startswith(('x', ' ')), s.endswith('🦩\n'), s.endswith('x'), ''.endswith(''), ''.endswith('x')
 s.replace('l', 'LL'), s.replace('l', '', 2), 'é🦩'.replace('', '-'), ''.replace('', 'x'), 123 | replace(2, 5)
-s.upper(), s.lower(), s | upper, 'ÉA' | lower, 'éA b' | capitalize, "it's a-b_c (d) 1e" | title, "it's 1e".title()
-'straße'.upper(), none | upper, 'a1'.islower(), 'A1' is upper, '1' is lower, 'Ab'.isupper(), nul | upper
-'12'.isdigit(), ''.isdigit(), '1.'.isdigit(), 'é'.isalpha(), 'a1'.isalpha(), 'a1'.isalnum(), ' \n'.isspace()
-'-'.join(['a', 'b']), ''.join('abc'), xs | join, xs | join(', '), people | join('/', attribute='name'), d | join
-'%s and %r, %d%%' % ('a', 'b', 2.7), '%s' % xs, '%5s|%-5s|%.1s' % ('é', 'b', 'cd'), '%(b)s %(C)s' % d
-'%05d %.2f %f %x %e %g' % (-42, 2.675, 1, 255, 1234.5, 0.5), '%s-%s' | format(1, 2), '%(a)s' | format(a=1)
-'{} {}'.format(1, 'a'), '{1}{0}{k}'.format(1, 2, k=xs), '{{{}}}'.format(1)
-'{:.2f}|{:3}|{:3}|{:>3}|{:03d}'.format(1, 2, 'a', 'b', 4)
-'a\n\nb\n' | indent, 'a\nb' | indent(2, true), 'a\n\nb' | indent('> ', blank=true), '' | indent(first=true)
-'<a href="x">&\'' | e, '<' | escape | escape, '<' + '<' | safe, '<' | safe + '<', '<' ~ '<' | safe, 1 | safe
-'foo bar baz qux' | truncate(9), 'foo bar baz qux' | truncate(9, true), 'foo bar baz' | truncate(9)
+s.upper(), s.lower(), s | upper, 'ÉA' | lower, 'éA b' | capitalize, "it's 1e".title(), none | upper, nul | upper
+xs | join, xs | join(', '), d | join, 'abc' | join('-'), '<{}>'.format('a'), '{}{} {}'.format(1, xs, none)
+'a\n\nb\n' | indent, 'a\nb' | indent(2, true), 'a\n\nb' | indent('> '), '' | indent(first=true)
+'<' + '<' | safe, '<' | safe + '<a href="x">&\'', '<' | safe + '<' | safe, '<' ~ '<' | safe, 1 | safe
 d | tojson, d | tojson(indent=2), d | tojson(ensure_ascii=true), d | tojson(sort_keys=true), nul | tojson
 d | tojson(separators=(',', ':')), [[], {}, ()] | tojson(indent=4), xs | tojson(indent=0), xs | tojson(indent='\t')
-{1: 1e-7, none: big, true: s, 2.5: '\x1f\x7f'} | tojson, ('é🦩"' * 900) | tojson(true), ('a🦩' * 900) | tojson
-'42' | int, ' -4.7 ' | int, 'x' | int, 'x' | int(7), 3.9 | int, true | int, none | int, 'ff' | int(base=16), big | int
-'1.5' | float, 2 | float, 'x' | float, [] | float(1), '1e3' | float, -2.5 | abs, 'inf' | float, 'nan' | float
-2.5 | round, 3.5 | round, 2.675 | round(2), 5 | round, 2.11 | round(1, 'ceil'), 2.9 | round(method='floor')
-missing | default('x'), null | default('x'), '' | default('x', true), missing | d, 0 | default(1, boolean=true)
-xs | first, xs | last, [] | first, s | last, d | first, xs | reverse | list, 'aé' | reverse, xs | count
+[1e-7, big, s, '\x1f\x7f'] | tojson, 'é🦩"' | tojson(true)
+'42' | int, ' -4.7 ' | int, 'x' | int, '' | int, '0x1' | int, '1-' | int(7), 3.9 | int, true | int, none | int
+'1.5' | float, 2 | float, 'x' | float, [] | float(1), '1e3' | float
+missing | default('x'), null | default('x'), '' | default('x', true), missing | default, 0 | default(1, boolean=true)
+xs | first, xs | last, [] | first, s | last, d | first, xs | reverse | list, 'aé' | reverse
 xs | sort, xs | sort(reverse=true), ['b', 'A', 'C'] | sort, ['b', 'A', 'C'] | sort(case_sensitive=true), wide | sort
-people | sort(attribute='age') | map(attribute='name') | list, people | sort(true, attribute='age') | join(' ', 'name')
-d | dictsort, d | dictsort(true), {'a': 2, 'b': 1} | dictsort(by='value'), d | dictsort(reverse=true)
-xs | min, xs | max, [] | max, people | max(attribute='age'), ['a', 'B'] | max, xs | sum, people | sum('age', 1)
+people | sort(attribute='age') | map(attribute='name') | list, people | sort(true, attribute='age')
+d | dictsort, d | dictsort(true), xs | min, xs | max, [] | max, people | max(attribute='age'), ['a', 'B'] | max
 [1, 2, 1.0, 'a', 'A'] | unique | list, people | unique(attribute='age') | list, (wide | list * 2) | unique | list
 xs | map('string') | list, ['a '] | map('replace', 'a', 'b') | map('trim') | list, null | map('upper') | list
-people | map(attribute='pet.kind', default='-') | list, [xs] | map(attribute='0') | list, [xs] | map(attribute=1) | list
-xs | select('odd') | list, xs | reject('equalto', 1) | list, [0, 1, ''] | select | list, xs | select('>', 1) | list
+people[:1] | map(attribute='pet.kind') | list, [xs] | map(attribute='0') | list, [xs] | map(attribute=1) | list
+xs | select('ne', 1) | list, xs | reject('equalto', 1) | list, [0, 1, ''] | select | list, xs | select('!=', 3) | list
 people | selectattr('pet') | list, people | rejectattr('age', '==', 30) | list, null | selectattr('a') | list
 people | selectattr('name', 'in', ['Al']) | first, people | selectattr('pet', 'undefined') | list | length
 'truthy' if [] | select else 'falsy', xs | select is sequence, xs | select is iterable
-1 is odd, 2 is even, 9 is divisibleby 3, 9 is divisibleby(2), 1 is in xs, 1 is not in [2], 1 is eq 1, 1 is ne(1)
-1 is lt 2, 1 is le 1, 1 is gt 2, 1 is ge 2, null is sameas none, 0 is sameas false
-xs is sameas xs, xs is sameas [3, 1, 2]
-'trim' is filter, 'odd' is test, 'nope' is filter
+1 is in xs, 1 is not in [2], 1 is eq 1, 1 is ne(1), null is sameas none, 0 is sameas false, true is sameas true
 strftime_now is defined, strftime_now('%Y') | length, tools, documents
 bos_token ~ messages[0].content ~ eos_token, add_generation_prompt
 """.strip().splitlines()
 
-TYPE_TESTS = "defined undefined none boolean integer float number string mapping sequence iterable callable true false"
+TYPE_TESTS = "defined undefined none boolean integer float number string mapping sequence iterable true false"
 SUBJECTS = "missing, none, true, false, 0, 1, 1.5, big, '', [], (), {}, range(1), d.keys(), namespace(), range"
 
 STATEMENTS = [
     *("{% for v in [" + SUBJECTS + "] %}{{ v is " + test + " }} {% endfor %}" for test in TYPE_TESTS.split()),
     "{% for v in [" + SUBJECTS + "] %}{{ not v }} {% endfor %}",
     "{% for x in xs %}{% if x == 1 %}a{% elif x == 2 %}b{% else %}c{% endif %}{% endfor %}",
-    "{% if 0: %}a{% else %}{% if 0 %}b{% endif %}c{% endif %}",
-    "{% for x in xs %}{{ loop.index, loop.index0, loop.revindex, loop.revindex0, loop.first, loop.last }}{% endfor %}",
-    "{% for x in xs %}{{ loop.length, loop.previtem, loop['nextitem'], loop.cycle('a', 'b'), loop.no }}{% endfor %}",
-    "{% for x in range(9) if x is odd %}{{ x, loop.index, loop.last, loop.nextitem, loop.length }}{% endfor %}",
+    "{% if 0 %}a{% else %}{% if 0 %}b{% endif %}c{% endif %}",
+    "{% for x in xs %}{{ loop.index, loop.index0, loop.first, loop.last }}{% endfor %}",
+    "{% for x in xs %}{{ loop.length, loop.previtem, loop['nextitem'] }}{% endfor %}",
+    "{% for x in range(9) if x % 2 %}{{ x, loop.index, loop.last, loop.nextitem, loop.length }}{% endfor %}",
     "{% set ns = namespace(go=true) %}{% for x in xs if ns.go %}{{ x }}{% set ns.go = x != 1 %}{% endfor %}",
     "{% set ns = namespace(go=1) %}{% for x in xs if ns.go %}{{ loop.last }}{% set ns.go = 0 %}{% endfor %}",
-    "{% for x in [] %}a{% else %}b{% endfor %}{% for x in xs if x > 5 %}a{% else %}c{% endfor %}",
-    "{% for x in xs %}{% break %}{% else %}a{% endfor %}{% for x in xs %}b{% else %}c{% endfor %}",
     "{% for x in range(9) %}{% if x == 1 %}{% continue %}{% elif x == 4 %}{% break %}{% endif %}{{ x }}{% endfor %}",
-    "{% for x in xs %}{% for y in [] %}{% else %}{% break %}{% endfor %}{{ x }}{% endfor %}.",
     "{% for x in xs %}{% for y in 'ab' %}{{ loop.index }}{% endfor %}{{ loop.index }};{% endfor %}",
     "{% for k, v in d.items() %}{{ k }}={{ v }} {% endfor %}{% for k in d %}{{ k }}{% endfor %}",
-    "{% for a, (b, c) in [(1, 'xy')] %}{{ a, b, c }}{% endfor %}{% for x in 1, 2 %}{{ x }}{% endfor %}",
     "{% for x in missing %}a{% endfor %}{% for c in nul %}[{{ c }}]{% endfor %}",
-    "{% for t in tree recursive %}{{ t.n }}@{{ loop.depth }}({{ loop(t.kids) }}){% endfor %}",
     "{% set a = 1 %}{% for x in xs %}{{ a }}{% set a = a + x %}{{ a }} {% endfor %}{{ a }}{{ x }}",
     "{% if 1 %}{% set a = 1 %}{% endif %}{{ a }}{% set a, b = 2, 3 %}{% set a, b = b, a %}{{ a }}{{ b }}",
     "{% set ns = namespace(s='', l=[]) %}{% for x in range(40) %}{% set ns.s = ns.s ~ x %}"
@@ -174,20 +151,14 @@ STATEMENTS = [
     "{% if x == 1 %}{% set ns.kept = inner %}{% endif %}{% endfor %}{{ ns.n, ns.kept.v }}",
     "{% set a %} x{{ 1 }} {% set b = 1 %}{% endset %}[{{ a }}{{ b }}]{% set a | trim | upper %} y {% endset %}{{ a }}",
     "{% filter upper | replace('A', 'b') %}a{{ 'c' }}{% endfilter %}",
-    "{% set a = 1 %}{% with a = 2, b = a %}{{ a }}{{ b }}{% endwith %}{{ a }}{{ b }}",
     "{% generation %}a{% set b = 1 %}{% endgeneration %}{{ b }}",
     "{% macro f(a, b=a ~ '!', c=3) %}{{ a, b, c }}{% endmacro %}{{ f(1) }}{{ f(1, c=5) }}{{ f(b=2, a=1) }}{{ f() }}",
     "{% macro f(n) %}{{ n }}{% if n %}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) | length }}{{ f(2) + 'x' }}",
     "{% macro f() %}{{ a }}{{ x }}{{ g() }}{% endmacro %}{% macro g() %}g{% endmacro %}{% set a = 1 %}"
     "{% for x in xs %}{% set a = 2 %}{{ f() }}{% endfor %}",
-    "{% macro f(a) %}{{ a, varargs, kwargs }}{% endmacro %}{{ f(1, 2, 3, k=4) }}{{ f(*xs, **d) }}{{ f(a=1) }}",
-    "{% macro f() %}<{{ caller(1) }}>{% endmacro %}"
-    "{% for x in xs %}{% call(y) f() %}{{ x + y }}{% endcall %}{% endfor %}",
     "{% set ns = namespace() %}{% for x in xs %}{% macro f() %}{{ x }}{% endmacro %}{% set ns.f = f %}"
     "{{ ns.f() }}{% endfor %}",
     "{% if false %}{{ 1 | no_such_filter }}{{ 1 is no_such_test }}{% endif %}ok",
-    "{% raw %}{{ a }}{% if %}{# b #}{% endraw %}|{% raw -%}  a  {%- endraw %}|{% raw %}\n a\n  {%+ endraw +%}\nb",
-    "  {% raw %}\n  a\n  {% endraw %}\nb",
     "a{# {{ b }} \n #}c { d } {{ '{{' }} %} #} }}{#-#} e",
     "a\r\n  {% if 1 %}\r\nb\r{{ 'c\r\nd' }}\r\n{% endif %}\r\ne\r\n",
     "a\0{{ '\0' | length }}{{ 'a\\\nb' }}\n\n",
@@ -224,12 +195,7 @@ REFUSED = r"""
 {{ d.update({}) }}
 {{ s.split('') }}
 {{ s.startswith(1) }}
-{{ s.index('z') }}
 {{ s.replace('a') }}
-{{ ','.join(xs) }}
-{{ '%s %s' % 1 }}
-{{ '%s' % (1, 2) }}
-{{ '%' % () }}
 {{ '{'.format(1) }}
 {{ '{} {}'.format(1) }}
 {{ s | trim(1, 2) }}
@@ -257,7 +223,6 @@ REFUSED = r"""
 {% if 1 %}{% endfor %}
 {% if 1 %}{% else %}{% else %}{% endif %}
 {% endif %}
-{% raw %}a
 {# a
 {{ 1
 {{ 'a }}
@@ -269,6 +234,35 @@ REFUSED = r"""
 {{ a ? b }}
 {{ '\x4' }}
 {{ 1 %}
+""".strip().splitlines()
+
+# Jinja has these, and no published chat template needs them. Each must be an error, not a different prompt.
+LEFT_OUT = r"""
+{{ 0x1f }}
+{{ 1_000 }}
+{{ '\101' }}
+{{ 2 ** 3 }}
+{{ 7.5 // 2 }}
+{{ '%s' % 1 }}
+{{ '{0}'.format(1) }}
+{{ [1] < [2] }}
+{{ xs.index(1) }}
+{{ s.find('l') }}
+{{ s.split(none, 1) }}
+{{ s.startswith('é', 2) }}
+{{ s | escape }}
+{{ 1 is odd }}
+{{ xs is sameas xs }}
+{{ d.keys() }}
+{{ {1: 2} | tojson }}
+{{ people | map(attribute='pet', default=1) | list }}
+{{ range(*xs[1:]) | list }}
+{% for x in xs %}{{ loop.revindex }}{% endfor %}
+{% for x in xs %}{% else %}{% endfor %}
+{% for x in xs recursive %}{% endfor %}
+{% macro f() %}{{ varargs }}{% endmacro %}{{ f(1) }}
+{% with a = 1 %}{% endwith %}
+{% raw %}{% endraw %}
 """.strip().splitlines()
 
 
@@ -299,6 +293,12 @@ def test_white_space_around_every_kind_of_tag(folder):
 def test_what_the_reference_refuses_is_refused(folder):
     for template in REFUSED:
         assert theirs(template, GREETING) is None, f"the reference accepts {template}"
+        assert ours(folder, template, GREETING) is None, template
+
+
+def test_what_is_left_out_is_refused(folder):
+    for template in LEFT_OUT:
+        assert theirs(template, GREETING) is not None, f"the reference refuses {template}"
         assert ours(folder, template, GREETING) is None, template
 
 
@@ -362,6 +362,16 @@ def requests():
             yield request | ({"tools": TOOLS} if i % 2 == 0 else {})
 
 
+def with_calls_as_text(request):
+    """DeepSeek's templates want a call's arguments as text and no empty content. ponder finds that out by itself."""
+    request = copy.deepcopy(request)
+    for message in request["messages"]:
+        for each in message.get("tool_calls", []):
+            each["function"]["arguments"] = json.dumps(each["function"]["arguments"], ensure_ascii=False)
+            message["content"] = message["content"] or None
+    return request
+
+
 def published_templates():
     found = {path.name: path.read_text() for path in sorted(SHARED.glob("templates/*.jinja"))}
     for path in sorted(SHARED.glob("tokenizers/*/tokenizer_config.json.gz")):
@@ -374,7 +384,7 @@ def published_templates():
 def test_published_template(folder, template):
     rendered = 0
     for request in requests():
-        expected = theirs(template, request)
+        expected = theirs(template, with_calls_as_text(request) if "<｜tool▁sep｜>" in template else request)
         assert ours(folder, template, request) == expected, request
         rendered += expected is not None
     assert rendered >= 12

@@ -1,0 +1,49 @@
+/* jinja.c: any bytes as a chat template. It must be refused with a reason, or render to UTF-8. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "lib/jinja_render.c"  // for render(), to run it under lower limits and so try more templates
+
+static const char conversation[] =
+    "{\"messages\": [{\"role\": \"user\", \"content\": \" H\\u00e9 \\u0000\\ud83e\\udda9\\n\"},"
+    " {\"role\": \"assistant\", \"content\": \"<think>a</think> b\", \"tool_calls\": [{\"function\":"
+    " {\"name\": \"f\", \"arguments\": {\"k\": [1.0, true, null]}}}]}], \"tools\": null,"
+    " \"xs\": [3, -1, 2.5, 18446744073709551615, 1e999], \"d\": {\"b\": \"x\", \"A\": {}, \"\": []}}";
+
+static void require(bool condition, const char *what) {
+    if (condition) return;
+    fprintf(stderr, "%s\n", what);
+    abort();
+}
+
+// UTF-8, but for the two odd spellings that jinja.h lets through.
+static bool is_text(Slice text) {
+    for (size_t at = 0; (at += utf8_valid_prefix(text.data + at, text.length - at)) < text.length;) {
+        if (text.data[at] != '\xff' && !starts_with(text.data + at, "\xc0\x80")) return false;
+        at += text.data[at] == '\xff' ? 1 : 2;
+    }
+    return !memchr(text.data, 0, text.length);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static cJSON *variables;
+    Error error = {0};
+    if (!variables) {
+        variables = json_parse(conversation, strlen(conversation), &error);
+        cJSON_AddStringToObject(variables, "s", "\xff <\xff|end|>");  // a disarmed control token
+    }
+    Template *t = jinja_parse((Slice){(const char *)data, size}, &error);
+    Text out = {0};
+    Run r = {.error = &error, .line = 1, .out = &out, .max_memory = 1 << 20, .max_depth = MAX_DEPTH};
+    if (t && render(&r, t, variables)) {
+        require(is_text(text_slice(&out)), "the output is not UTF-8");
+        require(r.depth == 0, "the depth did not return to 0");
+    } else {
+        require(starts_with(error.message, "line ") || starts_with(error.message, "the template "),
+                "no reason");
+    }
+    run_release(&r, 0);
+    text_free(&out);
+    jinja_free(t);
+    return 0;
+}
