@@ -7,27 +7,22 @@
  * whatever is allowed can be finished.
  *
  *   1. Numbering     byte strings -> small integers
- *   2. Building      nodes, limits, the removal of dead ends
+ *   2. Building      nodes, limits, and the checks on a finished grammar
  *   3. Recognising   sets of items as states
  *   4. Machines      C functions and intersections -> nodes
- *   5. Regexes       text -> terms -> nodes
- *   6. Masks         the trie and the matcher */
-#include "grammar.h"
-
-#include <ctype.h>
+ *   5. Masks         the trie and the matcher */
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "json.h"
+#include "grammar_private.h"
 
 enum {
-    MAX_NODES = 1 << 20,
     MAX_COMPILE_WORK = 1 << 27,  // a unit of work is a few nanoseconds
     MAX_STEP_WORK = 1 << 24,     // for one mask, or one token
     MAX_CACHE_BYTES = 8 << 20,   // of a matcher's states and masks
-    MAX_GROUP_DEPTH = 64,
+    MAX_WAYS = 1200,  // open at one place in the text. With many more, a mask would pass MAX_STEP_WORK
 };
 
 // ---- 1. Numbering -----------------------------------------------------------
@@ -119,24 +114,60 @@ bool grammar_spend(Grammar *g, size_t work) {
 }
 
 static int add_node(Grammar *g, Node node) {
-    if (g->nodes.count == MAX_NODES) grammar_refuse(g, "the schema is too large: over %d nodes", MAX_NODES);
+    if (g->nodes.count == GRAMMAR_MAX_NODES)
+        grammar_refuse(g, "the schema is too large: over %d nodes", GRAMMAR_MAX_NODES);
     if (!grammar_spend(g, 1)) return NEVER;
     PUSH(&g->nodes, node);
     return g->nodes.count - 1;
 }
 
-static int byte_range(Grammar *g, int min, int max, int next) {
+int grammar_range(Grammar *g, int min, int max, int next) {
     return next == NEVER ? NEVER : add_node(g, (Node){NODE_BYTE, next, NEVER, min, max});
 }
 
 int grammar_bytes(Grammar *g, Slice bytes, int next) {
     for (size_t i = bytes.length; i-- && next != NEVER;)
-        next = byte_range(g, (uint8_t)bytes.data[i], (uint8_t)bytes.data[i], next);
+        next = grammar_range(g, (uint8_t)bytes.data[i], (uint8_t)bytes.data[i], next);
     return next;
 }
 
 int grammar_either(Grammar *g, int a, int b) {
     return a == NEVER ? b : b == NEVER ? a : add_node(g, (Node){NODE_FORK, a, b, 0, 0});
+}
+
+static int compare_bytes(Slice a, Slice b) {
+    int order = memcmp(a.data, b.data, MIN(a.length, b.length));
+    return order ? order : (a.length > b.length) - (a.length < b.length);
+}
+
+static size_t common_prefix(Slice a, Slice b) {
+    size_t length = 0;
+    while (length < MIN(a.length, b.length) && a.data[length] == b.data[length]) length++;
+    return length;
+}
+
+static int by_text(const void *a, const void *b) { return compare_bytes(text_slice(a), text_slice(b)); }
+
+// In sorted order, no later text has more in common with this one than the next has. The rest can be built.
+int grammar_any_text(Grammar *g, Texts texts, int next) {
+    if (texts.count) qsort(texts.items, texts.count, sizeof(Text), by_text);
+    ARRAY(int) ways = {0};  // ways[n]: what may follow the first n bytes of the current text
+    PUSH(&ways, NEVER);
+    for (int i = 0; i < texts.count && grammar_spend(g, texts.items[i].length); i++) {
+        Slice text = text_slice(&texts.items[i]);
+        size_t shared = i + 1 < texts.count ? common_prefix(text, text_slice(&texts.items[i + 1])) : 0;
+        while ((size_t)ways.count <= text.length) PUSH(&ways, NEVER);
+        ways.items[text.length] = next;
+        for (size_t n = text.length; n > shared; n--) {
+            int way = grammar_bytes(g, (Slice){text.data + n - 1, 1}, ways.items[--ways.count]);
+            ways.items[n - 1] = grammar_either(g, ways.items[n - 1], way);
+        }
+    }
+    int start = ways.items[0];
+    for (int i = 0; i < texts.count; i++) text_free(&texts.items[i]);
+    free(texts.items);
+    free(ways.items);
+    return start;
 }
 
 int grammar_call(Grammar *g, int rule, int next) { return add_node(g, (Node){NODE_CALL, next, rule, 0, 0}); }
@@ -181,9 +212,33 @@ static void remove_dead_ends(Grammar *g) {
     free(alive);
 }
 
+// Counts the ways that open from each node before a byte is taken. A node that an earlier count passed
+// through has no more than that had, and needs no count of its own.
+static void refuse_wide_choices(Grammar *g) {
+    int *counted_from = allocate(g->nodes.count, sizeof(int));
+    ARRAY(int) todo = {0};
+    for (int start = g->nodes.count - 1; start > END; start--) {
+        if (!counted_from[start]) PUSH(&todo, start);
+        for (int n_ways = 0; todo.count && grammar_spend(g, 1);) {
+            int at = todo.items[--todo.count];
+            Node node = g->nodes.items[at];
+            if (node.kind == NODE_NEVER || counted_from[at] == start) continue;
+            counted_from[at] = start;
+            PUSH(&todo, node.other);
+            if (node.kind != NODE_BYTE && node.kind != NODE_CALL) PUSH(&todo, node.next);
+            if (node.kind == NODE_BYTE && ++n_ways > MAX_WAYS)
+                grammar_refuse(g,
+                               "the schema has too many optional properties, branches or tools in one place");
+        }
+    }
+    free(counted_from);
+    free(todo.items);
+}
+
 Grammar *grammar_finish(Grammar *g, int start, Error *error) {
     g->start = start;
     remove_dead_ends(g);
+    refuse_wide_choices(g);
     if (g->nodes.items[start].kind == NODE_NEVER) grammar_refuse(g, "no value can be written for the schema");
     if (!g->error.message[0]) return g;
     *error = g->error;
@@ -391,7 +446,7 @@ int grammar_machine(Grammar *g, const Machine *m) {
             bool lives = byte < 256 && m->step(m->context, state, byte);
             int target = lives ? node_of(g, &e, state, m->size) : NEVER;
             if (target == run_target) continue;
-            ways = grammar_either(g, ways, byte_range(g, run_start, byte - 1, run_target));
+            ways = grammar_either(g, ways, grammar_range(g, run_start, byte - 1, run_target));
             run_start = byte;
             run_target = target;
         }
@@ -435,313 +490,7 @@ int grammar_intersect(Grammar *g, int a, int b, bool except) {
     return rule;
 }
 
-// ---- 5. Regexes -------------------------------------------------------------
-//
-// Validators disagree about \d, \w, \s, the dot and $. So each has a narrow meaning, which all of them
-// accept, and a wide one, which holds whatever any of them accepts. A negation swaps the two.
-
-enum { MAX_CODE = 0x10ffff, NO_TERM = -1 };
-
-typedef struct {
-    int first, last;
-} Range;
-typedef ARRAY(Range) Characters;
-
-typedef struct {
-    enum { TERM_CHARACTER, TERM_GROUP, TERM_BRANCH, TERM_REPEAT, TERM_AHEAD, TERM_NOT_AHEAD, TERM_END } kind;
-    int a;         // a character's rule; whether $ is wide; else the last of the terms or branches within
-    int min, max;  // repetitions
-    int before;    // the previous term of its sequence, or branch of its group
-} Term;
-
-typedef struct {
-    Grammar *g;
-    const char *source, *at;
-    bool escaped, wide;
-    int depth, n_assertions, n_carets;
-    ARRAY(Term) terms;
-    int end, anything;  // rules: what follows the text; any characters and then that
-} Regex;
-
-static int unsupported(Regex *r, const char *what) {
-    return grammar_refuse(r->g, "the pattern \"%.200s\" has %s, which is not supported", r->source, what);
-}
-
-static bool take(Regex *r, const char *text) {
-    bool found = starts_with(r->at, text);
-    if (found) r->at += strlen(text);
-    return found;
-}
-
-// Cuts the range until each byte of its UTF-8 has a range of its own.
-static int spell_utf8(Grammar *g, int first, int last) {
-    static const int cuts[] = {0x7f, 0x7ff, 0xd7ff, 0xdfff, 0xffff};
-    if (first > last || (first >= 0xd800 && last <= 0xdfff)) return NEVER;
-    int cut = -1;
-    for (size_t i = 0; cut < 0 && i < COUNT(cuts); i++)
-        if (first <= cuts[i] && cuts[i] < last) cut = cuts[i];
-    for (int tail = 0x3f; cut < 0 && first > 0x7f && (first | tail) < last; tail = tail << 6 | 0x3f)
-        cut = first & tail ? first | tail : ~last & tail ? (last & ~tail) - 1 : -1;
-    if (cut >= 0) return grammar_either(g, spell_utf8(g, first, cut), spell_utf8(g, cut + 1, last));
-    Text both = {0};
-    text_put_utf8(&both, first);
-    text_put_utf8(&both, last);
-    int node = END;
-    for (size_t length = both.length / 2, i = length; i--;)
-        node = byte_range(g, (uint8_t)both.data[i], (uint8_t)both.data[length + i], node);
-    text_free(&both);
-    return node;
-}
-
-// The rule for one of these characters.
-static int spell_characters(Regex *r, const Characters *set) {
-    Grammar *g = r->g;
-    int plain = NEVER, escapes = NEVER;
-    Text escape = {0};
-    for (int i = 0; i < set->count && grammar_spend(g, 64); i++) {
-        int first = set->items[i].first, last = set->items[i].last;
-        for (int c = first; r->escaped && c <= MIN(last, '\\'); c++) {
-            if (c >= ' ' && c != '"' && c != '\\') continue;
-            text_truncate(&escape, 0);
-            json_escape(&escape, (Slice){&(char){(char)c}, 1});
-            escapes = grammar_either(g, escapes, grammar_bytes(g, slice_of(escape.data + 1), END));
-            plain = grammar_either(g, plain, spell_utf8(g, first, c - 1));
-            first = c + 1;
-        }
-        plain = grammar_either(g, plain, spell_utf8(g, first, last));
-    }
-    text_free(&escape);
-    return grammar_either(g, plain, byte_range(g, '\\', '\\', escapes));
-}
-
-static int by_first(const void *a, const void *b) { return ((Range *)a)->first - ((Range *)b)->first; }
-
-// Moves the ranges, or all that they leave out, into the set.
-static void add_ranges(Characters *set, Characters ranges, bool negated) {
-    if (ranges.count) qsort(ranges.items, ranges.count, sizeof(Range), by_first);
-    int gap = 0;
-    for (int i = 0; i < ranges.count; i++) {
-        PUSH(set, negated ? (Range){gap, ranges.items[i].first - 1} : ranges.items[i]);
-        gap = MAX(gap, ranges.items[i].last + 1);
-    }
-    if (negated) PUSH(set, (Range){gap, MAX_CODE});
-    free(ranges.items);
-}
-
-// Adds \d, \w, \s or the line ends (n), or for a capital all other characters.
-static void add_class(Characters *set, char letter, bool wide) {
-    static const struct {
-        char letter;
-        int n_narrow;
-        Range ranges[12];
-    } classes[] = {
-        // clang-format off
-        {'d', 1, {{'0', '9'}, {0x80, MAX_CODE}}},
-        {'w', 4, {{'0', '9'}, {'A', 'Z'}, {'_', '_'}, {'a', 'z'}, {0x80, MAX_CODE}}},
-        {'n', 1, {{'\n', '\n'}, {'\r', '\r'}, {0x2028, 0x2029}}},
-        {'s', 2, {{'\t', '\r'}, {' ', ' '}, {0x1c, 0x1f}, {0x85, 0x85}, {0xa0, 0xa0}, {0x1680, 0x1680},
-                  {0x2000, 0x200a}, {0x2028, 0x2029}, {0x202f, 0x202f}, {0x205f, 0x205f}, {0x3000, 0x3000},
-                  {0xfeff, 0xfeff}}},
-        // clang-format on
-    };
-    bool negated = isupper((uint8_t)letter);
-    for (size_t i = 0; i < COUNT(classes); i++) {
-        if (classes[i].letter != tolower((uint8_t)letter)) continue;
-        Characters ranges = {0};
-        for (int j = 0; j < (wide != negated ? 12 : classes[i].n_narrow) && classes[i].ranges[j].last; j++)
-            PUSH(&ranges, classes[i].ranges[j]);
-        add_ranges(set, ranges, negated);
-    }
-}
-
-static int parse_code(Regex *r) {
-    static const char letters[] = "tnvfr";
-    if (take(r, "\\") && isalnum((uint8_t)*r->at)) {
-        char letter = *r->at++, hex[5] = {0};
-        if (strchr(letters, letter)) return '\t' + (int)(strchr(letters, letter) - letters);
-        int digits = letter == 'x' ? 2 : letter == 'u' ? 4 : 0;
-        for (int i = 0; i < digits && isxdigit((uint8_t)*r->at); i++) hex[i] = *r->at++;
-        if (!digits || !hex[digits - 1]) return unsupported(r, (char[]){'\\', letter, 0});
-        return (int)strtol(hex, NULL, 16);
-    }
-    if (!*r->at) return unsupported(r, "an unfinished class or escape");
-    int code = (uint8_t)*r->at++, more = (code >= 0xc0) + (code >= 0xe0) + (code >= 0xf0);
-    if (more) code &= 0x3f >> more;
-    while (more-- && *r->at) code = code << 6 | (*r->at++ & 0x3f);
-    return MIN(code, MAX_CODE);
-}
-
-static void parse_member(Regex *r, Characters *set, bool wide, bool in_brackets) {
-    if (r->at[0] == '\\' && r->at[1] && strchr("dDwWsS", r->at[1])) {
-        add_class(set, r->at[1], wide);
-        r->at += 2;
-        return;
-    }
-    int first = parse_code(r), last = first;
-    if (in_brackets && !starts_with(r->at, "-]") && take(r, "-")) last = parse_code(r);
-    if (last < first) unsupported(r, "a backward range");
-    PUSH(set, (Range){first, last});
-}
-
-static int parse_character(Regex *r) {
-    Characters set = {0}, members = {0};
-    if (take(r, ".")) {
-        add_class(&set, 'N', r->wide);
-    } else if (take(r, "[\\s\\S]")) {  // the idiom for anything, on which all agree
-        PUSH(&set, (Range){0, MAX_CODE});
-    } else if (take(r, "[")) {
-        bool negated = take(r, "^");
-        if (*r->at == ']') unsupported(r, "an empty class");
-        while (!take(r, "]") && grammar_spend(r->g, 256)) parse_member(r, &members, r->wide != negated, true);
-        add_ranges(&set, members, negated);
-    } else {
-        parse_member(r, &set, r->wide, false);
-    }
-    int rule = spell_characters(r, &set);
-    free(set.items);
-    return rule;
-}
-
-static int add_term(Regex *r, Term term, int before) {
-    term.before = before;
-    PUSH(&r->terms, term);
-    return r->terms.count - 1;
-}
-
-static int parse_count(Regex *r, int otherwise) {
-    if (!isdigit((uint8_t)*r->at)) return otherwise;
-    long count = strtol(r->at, (char **)&r->at, 10);
-    return (int)MIN(count, MAX_NODES);
-}
-
-static bool parse_quantifier(Regex *r, Term *repeat) {
-    repeat->min = *r->at == '+';
-    repeat->max = *r->at == '?' ? 1 : UNBOUNDED;
-    if (take(r, "{")) {
-        repeat->min = parse_count(r, -1);
-        repeat->max = take(r, ",") ? parse_count(r, UNBOUNDED) : repeat->min;
-        if (!take(r, "}") || repeat->min < 0 || repeat->max < repeat->min)
-            unsupported(r, "a malformed {m,n}");
-    } else if (!take(r, "*") && !take(r, "+") && !take(r, "?")) {
-        return false;
-    }
-    take(r, "?");  // lazy or greedy, the same texts match
-    return true;
-}
-
-static int parse_sequence(Regex *r, bool at_start);
-
-// What follows an opening parenthesis.
-static Term parse_group(Regex *r, bool at_start) {
-    Term group = {take(r, "?=") ? TERM_AHEAD : take(r, "?!") ? TERM_NOT_AHEAD : TERM_GROUP, .a = NO_TERM};
-    if (group.kind != TERM_GROUP) {
-        r->n_assertions++;
-    } else if (take(r, "?P<") || take(r, "?<")) {
-        while (isalnum((uint8_t)*r->at) || *r->at == '_') r->at++;
-        if (!take(r, ">")) unsupported(r, "a look-behind");
-    } else if (take(r, "?") && !take(r, ":")) {
-        unsupported(r, "a flag");
-    }
-    if (++r->depth > MAX_GROUP_DEPTH) unsupported(r, "more than 64 levels of groups");
-    r->wide ^= group.kind == TERM_NOT_AHEAD;
-    do group.a = add_term(r, (Term){TERM_BRANCH, .a = parse_sequence(r, at_start)}, group.a);
-    while (grammar_spend(r->g, 256) && take(r, "|"));
-    r->wide ^= group.kind == TERM_NOT_AHEAD;
-    r->depth--;
-    if (!take(r, ")")) unsupported(r, "an unclosed group");
-    return group;
-}
-
-// Returns the last term, from which the others are linked.
-static int parse_sequence(Regex *r, bool at_start) {
-    int last = NO_TERM;
-    while (grammar_spend(r->g, 256) && *r->at && *r->at != '|' && *r->at != ')') {
-        int n_assertions = r->n_assertions;
-        r->n_assertions += *r->at == '^' || *r->at == '$';
-        if (take(r, "^")) {
-            if (!at_start) unsupported(r, "a ^ after its start");
-            r->n_carets++;
-            continue;
-        }
-        if (strchr("*+?", *r->at)) unsupported(r, "a quantifier with nothing to repeat");
-        Term term = take(r, "$")   ? (Term){TERM_END, .a = r->wide}
-                    : take(r, "(") ? parse_group(r, at_start)
-                                   : (Term){TERM_CHARACTER, .a = parse_character(r)};
-        at_start &= term.kind == TERM_AHEAD || term.kind == TERM_NOT_AHEAD;
-        Term repeat = {.kind = TERM_REPEAT};
-        if (parse_quantifier(r, &repeat)) {
-            if (repeat.max > 1 && r->n_assertions > n_assertions) unsupported(r, "a repeated assertion");
-            repeat.a = add_term(r, term, NO_TERM);
-            term = repeat;
-        }
-        last = add_term(r, term, last);
-    }
-    return last;
-}
-
-static int emit(Regex *r, int last, int next);
-
-static int emit_repeat(Regex *r, Term t, int next) {
-    Grammar *g = r->g;
-    int node = next;
-    if (t.max == UNBOUNDED) {
-        node = grammar_forward(g);
-        grammar_define(g, node, grammar_either(g, next, emit(r, t.a, node)));
-    }
-    for (int i = t.max == UNBOUNDED ? t.min : t.max; i > 0 && grammar_spend(g, 8); i--)
-        node = grammar_either(g, emit(r, t.a, node), i > t.min ? next : NEVER);
-    return node;
-}
-
-static int emit_branches(Regex *r, int last, int next) {
-    int ways = NEVER;
-    for (; last != NO_TERM && grammar_spend(r->g, 8); last = r->terms.items[last].before)
-        ways = grammar_either(r->g, ways, emit(r, r->terms.items[last].a, next));
-    return ways;
-}
-
-// Built backwards, `next` is all the rest of the text. So an assertion is an intersection with it.
-static int emit(Regex *r, int last, int next) {
-    Grammar *g = r->g;
-    for (; last != NO_TERM && grammar_spend(g, 8); last = r->terms.items[last].before) {
-        Term t = r->terms.items[last];
-        if (t.kind == TERM_CHARACTER) {
-            next = grammar_call(g, t.a, next);
-        } else if (t.kind == TERM_REPEAT) {
-            next = emit_repeat(r, t, next);
-        } else if (t.kind == TERM_GROUP) {
-            next = emit_branches(r, t.a, next);
-        } else if (t.kind == TERM_END) {  // in its wide meaning, also before a last newline
-            int newline = t.a ? grammar_bytes(g, slice_of(r->escaped ? "\\n" : "\n"), r->end) : NEVER;
-            int end = grammar_either(g, r->end, newline);
-            next = next == r->anything ? end : grammar_intersect(g, next, end, false);
-        } else {
-            next = grammar_intersect(g, next, emit_branches(r, t.a, r->anything), t.kind == TERM_NOT_AHEAD);
-        }
-    }
-    return next;
-}
-
-static int skip_characters(Grammar *g, int character, int next) {
-    int loop = grammar_forward(g);
-    return grammar_define(g, loop, grammar_either(g, next, grammar_call(g, character, loop)));
-}
-
-int grammar_regex(Grammar *g, const char *source, bool escaped, int end) {
-    Regex r = {.g = g, .source = source, .at = source, .escaped = escaped, .end = end};
-    int any = spell_characters(&r, &(Characters){.items = &(Range){0, MAX_CODE}, .count = 1}), rule = NEVER;
-    r.anything = skip_characters(g, any, end);
-    do {
-        r.n_carets = 0;
-        int match = emit(&r, parse_sequence(&r, true), r.anything);
-        rule = grammar_either(g, rule, r.n_carets ? match : skip_characters(g, any, match));
-    } while (grammar_spend(g, 1) && take(&r, "|"));
-    if (*r.at) unsupported(&r, "an unmatched )");
-    free(r.terms.items);
-    return rule;
-}
-
-// ---- 6. Masks ---------------------------------------------------------------
+// ---- 5. Masks ---------------------------------------------------------------
 
 // The trie lies flat, each node before its descendants, so that a walk reads it from left to right.
 typedef struct {
@@ -758,9 +507,24 @@ struct Vocabulary {
 };
 
 static int by_spelling(const void *a, const void *b) {
-    const Slice *x = *(Slice *const *)a, *y = *(Slice *const *)b;
-    int order = memcmp(x->data, y->data, MIN(x->length, y->length));
-    return order ? order : (x->length > y->length) - (x->length < y->length);
+    return compare_bytes(**(Slice *const *)a, **(Slice *const *)b);
+}
+
+static void build_trie(Vocabulary *v, Slice *const *sorted, int n) {
+    int *path = allocate(v->longest, sizeof(int));  // the nodes of the previous token
+    size_t depth = 0;
+    for (int i = 0; i < n; i++) {
+        const Slice *token = sorted[i];
+        // Never all of it: two tokens with the same bytes get a node each.
+        size_t shared = i ? common_prefix(*sorted[i - 1], (Slice){token->data, token->length - 1}) : 0;
+        while (depth > shared) v->trie.items[path[--depth]].skip = v->trie.count;
+        for (; depth < token->length; depth++) {
+            path[depth] = v->trie.count;
+            int id = depth + 1 == token->length ? (int)(token - v->tokens) : v->n_tokens;
+            PUSH(&v->trie, (TrieNode){(uint8_t)token->data[depth], depth, id, INT32_MAX});
+        }
+    }
+    free(path);
 }
 
 Vocabulary *vocabulary_new(const Slice *tokens, int n) {
@@ -773,22 +537,7 @@ Vocabulary *vocabulary_new(const Slice *tokens, int n) {
         v->longest = MAX(v->longest, v->tokens[id].length);
     }
     if (sorted.count) qsort(sorted.items, sorted.count, sizeof(Slice *), by_spelling);
-    int *path = allocate(v->longest, sizeof(int));  // the nodes of the previous token
-    size_t depth = 0;
-    for (int i = 0; i < sorted.count; i++) {
-        const Slice *token = sorted.items[i];
-        size_t shared = 0;  // never all of it: two tokens with the same bytes get a node each
-        while (shared < MIN(depth, token->length - 1) &&
-               token->data[shared] == sorted.items[i - 1]->data[shared])
-            shared++;
-        while (depth > shared) v->trie.items[path[--depth]].skip = v->trie.count;
-        for (; depth < token->length; depth++) {
-            path[depth] = v->trie.count;
-            int id = depth + 1 == token->length ? (int)(token - v->tokens) : n;
-            PUSH(&v->trie, (TrieNode){(uint8_t)token->data[depth], depth, id, INT32_MAX});
-        }
-    }
-    free(path);
+    build_trie(v, sorted.items, sorted.count);
     free(sorted.items);
     return v;
 }

@@ -19,30 +19,22 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "grammar_private.h"
+
 enum {
     MAX_PARTS = 16,       // schemas that apply to one value
     MAX_DEPTH = 256,      // of schemas within schemas, through references too
     MAX_DEMANDS = 50000,  // distinct ones
+    MAX_LISTED = 5000,    // values of an enum: a mask visits each one that a token begins
 };
 
 // ---- 1. Demands -------------------------------------------------------------
 
-enum {
-    NULLS = 1,
-    BOOLEANS = 2,
-    INTEGERS = 4,
-    FRACTIONS = 8,
-    STRINGS = 16,
-    ARRAYS = 32,
-    OBJECTS = 64,
-    ALL = 127
-};
+enum { NULLS = 1, BOOLEANS = 2, INTEGERS = 4, FRACTIONS = 8, STRINGS = 16, ARRAYS = 32, OBJECTS = 64 };
+enum { NUMBERS = INTEGERS | FRACTIONS, ALL = 127 };
 
-typedef enum {
-    AS_JSON,
-    AS_TEXT,
-    AS_PARAMETERS
-} Spelling;  // the last two: a string and an object in XML calls
+// In an XML call a string is raw text, and the arguments are a row of parameters.
+typedef enum { AS_JSON, AS_TEXT, AS_PARAMETERS } Spelling;
 
 typedef struct {  // compared as bytes, so it has no padding and unused entries are NULL
     int types, n_parts, n_choices;
@@ -65,18 +57,24 @@ typedef struct {
     int space, character, integer, number;  // common rules
 } Compiler;
 
+static const cJSON *first(const cJSON *list) { return list ? list->child : NULL; }
+
 // Unlike json_get it finds a null, and it charges for the search.
 static const cJSON *member(Compiler *c, const cJSON *object, const char *name) {
     const cJSON *found = NULL;
     size_t cost = 2 + strlen(name) / 32;
-    for (const cJSON *m = cJSON_IsObject(object) ? object->child : NULL; m && grammar_spend(c->g, cost);
-         m = m->next)
+    if (!cJSON_IsObject(object)) return NULL;
+    for (const cJSON *m = object->child; m && grammar_spend(c->g, cost); m = m->next)
         if (!strcmp(m->string, name)) found = m;
     return found;
 }
 
+static const char *string_member(Compiler *c, const cJSON *object, const char *name) {
+    return cJSON_GetStringValue(member(c, object, name));
+}
+
 static const cJSON *element(Compiler *c, const cJSON *array, long index) {
-    const cJSON *e = array ? array->child : NULL;
+    const cJSON *e = first(array);
     while (e && index-- && grammar_spend(c->g, 1)) e = e->next;
     return e;
 }
@@ -130,7 +128,7 @@ static bool check_keyword(Compiler *c, const cJSON *schema, const cJSON *keyword
 static int named_type(Compiler *c, const cJSON *name) {
     static const char *const names[] = {"null", "boolean", "integer", "number", "string", "array", "object"};
     for (size_t i = 0; cJSON_IsString(name) && grammar_spend(c->g, 1) && i < COUNT(names); i++)
-        if (!strcmp(names[i], name->valuestring)) return 1 << i == FRACTIONS ? INTEGERS | FRACTIONS : 1 << i;
+        if (!strcmp(names[i], name->valuestring)) return 1 << i == FRACTIONS ? NUMBERS : 1 << i;
     return grammar_refuse(c->g, "the schema keyword \"type\" names an unknown type");
 }
 
@@ -140,25 +138,30 @@ static int type_of(const cJSON *value) {
     return cJSON_IsString(value) ? STRINGS : cJSON_IsBool(value) ? BOOLEANS : NULLS;
 }
 
-// Follows a JSON pointer such as #/$defs/Node.
+// Reads one name of a JSON pointer, less its escapes. Returns where it ends.
+static const char *read_pointer_name(Text *name, const char *at) {
+    text_truncate(name, 0);
+    for (; *at && *at != '/'; at++) {
+        if (at[0] == '~' && (at[1] == '0' || at[1] == '1')) {
+            text_put_char(name, *++at == '0' ? '~' : '/');
+        } else if (at[0] == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
+            text_put_char(name, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
+            at += 2;
+        } else {
+            text_put_char(name, *at);
+        }
+    }
+    return at;
+}
+
+// Follows a pointer such as #/$defs/Node.
 static const cJSON *resolve(Compiler *c, const char *reference) {
     const cJSON *target = *reference == '#' && grammar_spend(c->g, 8 * strlen(reference)) ? c->root : NULL;
     const char *at = reference + !!target;
     Text name = {0};
     while (target && *at == '/') {
-        text_truncate(&name, 0);
-        for (at++; *at && *at != '/'; at++) {
-            if (at[0] == '~' && (at[1] == '0' || at[1] == '1')) {
-                text_put_char(&name, *++at == '0' ? '~' : '/');
-            } else if (at[0] == '%' && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
-                text_put_char(&name, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
-                at += 2;
-            } else {
-                text_put_char(&name, *at);
-            }
-        }
-        bool is_index =
-            cJSON_IsArray(target) && name.length && strspn(name.data, "0123456789") == name.length;
+        at = read_pointer_name(&name, at + 1);
+        bool is_index = cJSON_IsArray(target) && name.length && !name.data[strspn(name.data, "0123456789")];
         target = is_index ? element(c, target, strtol(name.data, NULL, 10)) : member(c, target, name.data);
     }
     text_free(&name);
@@ -190,12 +193,13 @@ static void demand(Compiler *c, Demand *d, const cJSON *schema) {
     d->types &= member(c, schema, "not") ? 0 : types;
     add_once(c, d->choices, &d->n_choices, member(c, schema, "anyOf"));
     add_once(c, d->choices, &d->n_choices, member(c, schema, "oneOf"));
-    const char *reference = cJSON_GetStringValue(member(c, schema, "$ref"));
+    const char *reference = string_member(c, schema, "$ref");
     if (reference) demand(c, d, resolve(c, reference));
-    for (each = all ? all->child : NULL; each && grammar_spend(c->g, 8); each = each->next)
-        demand(c, d, each);
+    for (each = first(all); each && grammar_spend(c->g, 8); each = each->next) demand(c, d, each);
     c->depth--;
 }
+
+static const cJSON *last_choice(const Demand *d) { return d->choices[d->n_choices - 1]; }
 
 // The demand with its last choice made.
 static Demand choose(Compiler *c, Demand d, const cJSON *branch) {
@@ -269,10 +273,9 @@ static Need need_of(Compiler *c, const Demand *d, const char *name) {
     size_t cost = 2 + strlen(name) / 32;
     for (int i = 0; i < d->n_parts; i++) {
         const cJSON *required = member(c, d->parts[i], "required");
-        for (const cJSON *e = required ? required->child : NULL; e && grammar_spend(c->g, cost); e = e->next)
+        for (const cJSON *e = first(required); e && grammar_spend(c->g, cost); e = e->next)
             if (cJSON_IsString(e) && !strcmp(e->valuestring, name)) return REQUIRED;
-        const char *tag =
-            cJSON_GetStringValue(member(c, member(c, d->parts[i], "discriminator"), "propertyName"));
+        const char *tag = string_member(c, member(c, d->parts[i], "discriminator"), "propertyName");
         if (tag && !strcmp(tag, name)) need = TAG;
     }
     return need;
@@ -316,8 +319,8 @@ static Bound read_bound(Compiler *c, const Demand *d, const char *inclusive, con
     b.negative = value < 0;
     if (k->valuestring && !json_is_float(k) && fabs(value) >= 0x1p53)
         snprintf(b.digits, sizeof b.digits, "%s.", k->valuestring + b.negative);
-    for (int decimals = 0;
-         (!b.digits[0] || strtod(b.digits, NULL) != fabs(value)) && grammar_spend(c->g, 512);)
+    int decimals = 0;  // as few as spell it exactly
+    while ((!b.digits[0] || strtod(b.digits, NULL) != fabs(value)) && grammar_spend(c->g, 512))
         snprintf(b.digits, sizeof b.digits, "%#.*f", decimals++, fabs(value));
     b.n_whole = (int)strcspn(b.digits, ".");
     return b;
@@ -371,26 +374,30 @@ static bool number_accepts(void *context, const void *state) {
     return true;
 }
 
-static int number_rule(Compiler *c, const Demand *d) {
-    NumberRange range = {{read_bound(c, d, "minimum", "exclusiveMinimum", 1),
-                          read_bound(c, d, "maximum", "exclusiveMaximum", -1)},
-                         .fractions = d->types & FRACTIONS,
-                         .multiple = 1};
+// The least common multiple of all that multipleOf names, or 0 if it names none.
+static int common_multiple(Compiler *c, const Demand *d) {
+    int multiple = 0;
     for (int i = 0; i < d->n_parts; i++) {
         const cJSON *k = member(c, d->parts[i], "multipleOf");
         if (!k) continue;
-        int common = range.multiple;
-        while (common <= MAX_MULTIPLE && k->valuedouble >= 1 && fmod(common, k->valuedouble) != 0)
-            common += range.multiple;
-        if (type_of(k) != INTEGERS || k->valuedouble < 1 || common > MAX_MULTIPLE)
+        bool is_whole = type_of(k) == INTEGERS && k->valuedouble >= 1;
+        int step = multiple = MAX(multiple, 1);
+        while (is_whole && multiple <= MAX_MULTIPLE && fmod(multiple, k->valuedouble) != 0) multiple += step;
+        if (!is_whole || multiple > MAX_MULTIPLE)
             return grammar_refuse(c->g, "\"multipleOf\" is supported only for whole numbers from 1 to 1000");
-        range.multiple = common;
-        range.fractions = false;
     }
+    return multiple;
+}
+
+static int number_rule(Compiler *c, const Demand *d) {
+    int multiple = common_multiple(c, d);
+    NumberRange range = {.fractions = d->types & FRACTIONS && !multiple, .multiple = MAX(multiple, 1)};
+    range.bounds[0] = read_bound(c, d, "minimum", "exclusiveMinimum", 1);
+    range.bounds[1] = read_bound(c, d, "maximum", "exclusiveMaximum", -1);
     if (range.multiple == 1 && !range.bounds[0].present && !range.bounds[1].present)
         return range.fractions ? c->number : c->integer;
-    return grammar_machine(c->g,
-                           &(Machine){&(Reading){0}, sizeof(Reading), number_step, number_accepts, &range});
+    Machine machine = {&(Reading){0}, sizeof(Reading), number_step, number_accepts, &range};
+    return grammar_machine(c->g, &machine);
 }
 
 // ---- 3. Strings -------------------------------------------------------------
@@ -411,6 +418,7 @@ static int number_rule(Compiler *c, const Demand *d) {
 #define LABEL "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 #define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
 #define GROUPS(more) "(" HEX "{1,4}(:" HEX "{1,4}){" more "})"
+#define GAP(before, after) "|" GROUPS(before) "::" GROUPS(after) "?"
 #define URI_TEXT "([-\\w.~!$&'()*+,;=:@/?]|%" HEX HEX ")*"
 
 static int format_rule(Compiler *c, const char *name, bool has_pattern, bool escaped, int end) {
@@ -424,8 +432,8 @@ static int format_rule(Compiler *c, const char *name, bool has_pattern, bool esc
         {"email", "^[-\\w+']+(\\.[-\\w+']+)*@(" LABEL "\\.)+[a-zA-Z]{2,}$"},
         {"hostname", "^" LABEL "(\\." LABEL ")*$"},
         {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
-        {"ipv6", "^(" GROUPS("7") "|::" GROUPS("0,6") "?|" GROUPS("0,1") "::" GROUPS("0,4") "?|" GROUPS(
-                     "2,3") "::" GROUPS("0,2") "?|" GROUPS("4,5") "::" GROUPS("0") "?)$"},
+        {"ipv6",
+         "^(" GROUPS("7") "|::" GROUPS("0,6") "?" GAP("0,1", "0,4") GAP("2,3", "0,2") GAP("4,5", "0") ")$"},
         {"uri", "^[a-z][-a-z0-9+.]*://" LABEL "(\\." LABEL ")*(:\\d{1,4}|:[1-5]\\d{4})?([/?]" URI_TEXT
                 ")?(#" URI_TEXT ")?$"},
     };
@@ -473,8 +481,8 @@ static int string_rule(Compiler *c, const Demand *d) {
     bool quoted = d->spelling == AS_JSON;
     int end = literal(c, quoted ? "\"" : "\n" END_OF_PARAMETER, END);
     for (int i = 0; i < d->n_parts; i++) {
-        const char *pattern = cJSON_GetStringValue(member(c, d->parts[i], "pattern"));
-        const char *format = cJSON_GetStringValue(member(c, d->parts[i], "format"));
+        const char *pattern = string_member(c, d->parts[i], "pattern");
+        const char *format = string_member(c, d->parts[i], "format");
         if (pattern) rule = narrow(c, rule, grammar_regex(c->g, pattern, quoted, end));
         if (format) rule = narrow(c, rule, format_rule(c, format, pattern, quoted, end));
     }
@@ -502,16 +510,22 @@ static int spaced(Compiler *c, int next) {
 
 static int comma(Compiler *c, int next) { return literal(c, ",", spaced(c, next)); }
 
-static int json_literal(Compiler *c, const cJSON *value, int next) {
+static Text json_text(Compiler *c, const cJSON *value) {
     Text text = {0};
-    if (grammar_spend(c->g, 64)) json_write(&text, value, &(JsonStyle){.comma = ", ", .colon = ": "});
-    next = grammar_bytes(c->g, text_slice(&text), next);
-    text_free(&text);
-    return next;
+    json_write(&text, value, &(JsonStyle){.comma = ", ", .colon = ": "});
+    grammar_spend(c->g, 64 + text.length);
+    return text;
+}
+
+static Text json_name(Compiler *c, const char *name) {
+    return json_text(c, &(cJSON){.type = cJSON_String, .valuestring = (char *)name});
 }
 
 static int quoted_name(Compiler *c, const char *name, int next) {
-    return json_literal(c, &(cJSON){.type = cJSON_String, .valuestring = (char *)name}, next);
+    Text text = json_name(c, name);
+    next = grammar_bytes(c->g, text_slice(&text), next);
+    text_free(&text);
+    return next;
 }
 
 static int xml_name(Compiler *c, const char *opening, const char *name, int next) {
@@ -524,15 +538,15 @@ static int xml_name(Compiler *c, const char *opening, const char *name, int next
 static int repeated(Compiler *c, int rule, int min, int max, int close) {
     Grammar *g = c->g;
     int after = grammar_forward(g), one = grammar_call(g, rule, after);
-    grammar_define(
-        g, after,
-        grammar_either(g, grammar_enough(g, min, close), grammar_count(g, min, max, comma(c, one))));
+    int more = grammar_count(g, min, max, comma(c, one));
+    grammar_define(g, after, grammar_either(g, grammar_enough(g, min, close), more));
     return max > 0 ? grammar_count(g, min, max, one) : NEVER;
 }
 
+// Going backwards, `items` writes one or more of those that remain: any past the tuple, then the tuple's.
 static int array_rule(Compiler *c, const Demand *d) {
     Grammar *g = c->g;
-    int min = size_limit(c, d, "minItems"), max = size_limit(c, d, "maxItems"), n = 0;
+    int min = size_limit(c, d, "minItems"), max = size_limit(c, d, "maxItems"), n = 0;  // n: in the tuple
     if (min > max) return NEVER;
     for (int i = 0; i < d->n_parts; i++) {
         const cJSON *rest;
@@ -541,8 +555,8 @@ static int array_rule(Compiler *c, const Demand *d) {
         n = MAX(n, MIN(listed, max));
     }
     int bracket = literal(c, "]", END), close = spaced(c, bracket);
-    int items =
-        repeated(c, inner_rule(c, item_demand(c, d, n)), min - n, max == UNBOUNDED ? max : max - n, close);
+    int later_item = inner_rule(c, item_demand(c, d, n));
+    int items = repeated(c, later_item, min - n, max == UNBOUNDED ? max : max - n, close);
     for (int i = n - 1; i >= 0 && grammar_spend(g, 1); i--) {
         int after = grammar_either(g, comma(c, items), i + 1 >= min ? close : NEVER);
         items = grammar_call(g, inner_rule(c, item_demand(c, d, i)), after);
@@ -563,21 +577,30 @@ static const cJSON *listing(Compiler *c, const Demand *d) {
 
 // The types that are left once enums and choices are looked into.
 static int possible_types(Compiler *c, const Demand *d, int depth) {
-    const cJSON *k = listing(c, d), *each;
-    if (!k && (!d->n_choices || depth == MAX_PARTS)) return d->types;
+    const cJSON *k = listing(c, d);
     int types = 0;
-    for (each = k ? first_listed(k) : NULL; each && grammar_spend(c->g, 4); each = next_listed(k, each))
-        types |= type_of(each);
-    for (each = k ? NULL : d->choices[d->n_choices - 1]->child; each && grammar_spend(c->g, 1);
-         each = each->next) {
+    if (k) {
+        for (const cJSON *v = first_listed(k); v && grammar_spend(c->g, 4); v = next_listed(k, v))
+            types |= type_of(v);
+        return types & d->types;
+    }
+    if (!d->n_choices || depth == MAX_PARTS) return d->types;
+    for (const cJSON *each = last_choice(d)->child; each && grammar_spend(c->g, 1); each = each->next) {
         Demand branch = choose(c, *d, each);
         types |= possible_types(c, &branch, depth + 1);
     }
-    return types & d->types;
+    return types;
+}
+
+// The raw texts that a reader could take for JSON of one of these types.
+static int lookalikes(Grammar *g, int types, int end) {
+    const char *number = "^\\uFEFF?\\s*-?\\d+(\\.\\d+)?([eE][-+]?\\d+)?\\s*$",
+               *bracket = "^\\uFEFF?\\s*[{\\[]";
+    int rule = types & NUMBERS ? grammar_regex(g, number, false, end) : NEVER;
+    return types & (ARRAYS | OBJECTS) ? grammar_either(g, rule, grammar_regex(g, bracket, false, end)) : rule;
 }
 
 // The rule for a parameter's value and closing tag. A string is raw text, unless the schema allows anything.
-// A reader takes the text for JSON if it is JSON of another allowed type, so no string may look like that.
 static int xml_value(Compiler *c, Demand d) {
     Grammar *g = c->g;
     int types = possible_types(c, &d, 0), end = literal(c, "\n" END_OF_PARAMETER, END);
@@ -586,22 +609,21 @@ static int xml_value(Compiler *c, Demand d) {
     int json = grammar_call(g, inner_rule(c, d), end);
     d.types = STRINGS;
     d.spelling = AS_TEXT;
-    int text = inner_rule(c, d), lookalikes = NEVER;
-#define PADDING "^\\uFEFF?\\s*"
-    if (types & (INTEGERS | FRACTIONS))
-        lookalikes = grammar_regex(g, PADDING "-?\\d+(\\.\\d+)?([eE][-+]?\\d+)?\\s*$", false, end);
-    if (types & (ARRAYS | OBJECTS))
-        lookalikes = grammar_either(g, lookalikes, grammar_regex(g, PADDING "[{\\[]", false, end));
-    return grammar_either(g, json, lookalikes == NEVER ? text : grammar_intersect(g, text, lookalikes, true));
+    int text = inner_rule(c, d), misread = lookalikes(g, types, end);
+    return grammar_either(g, json, misread == NEVER ? text : grammar_intersect(g, text, misread, true));
 }
 
+static int json_member(Compiler *c, int key, Demand value, int next) {
+    int after_colon = spaced(c, grammar_call(c->g, inner_rule(c, value), next));
+    return grammar_call(c->g, key, literal(c, ":", after_colon));
+}
+
+// `keys` is the rule that propertyNames gives, or NEVER if there is none.
 static int named_member(Compiler *c, const Demand *object, const char *name, int keys, int next) {
     Grammar *g = c->g;
     Demand d = property_demand(c, object, name);
-    int key = keys == NEVER ? quoted_name(c, name, END)
-                            : grammar_intersect(g, quoted_name(c, name, END), keys, false);
-    if (object->spelling == AS_JSON)
-        return grammar_call(g, key, literal(c, ":", spaced(c, grammar_call(g, inner_rule(c, d), next))));
+    int key = narrow(c, quoted_name(c, name, END), keys);
+    if (object->spelling == AS_JSON) return json_member(c, key, d, next);
     if (keys != NEVER)
         grammar_refuse(g, "\"propertyNames\" is not supported for the parameters of XML calls");
     return xml_name(c, "<parameter=", name, grammar_call(g, xml_value(c, d), literal(c, "\n", next)));
@@ -635,35 +657,37 @@ static int other_member(Compiler *c, const Demand *d, const Names *names, int ke
     bool wanted = any_part(c, d, "additionalProperties") || !any_part(c, d, "properties");
     if (!wanted || !value.types || d->spelling != AS_JSON) return NEVER;
     if (names->count) {
-        int taken = NEVER;
-        for (int i = 0; i < names->count; i++)
-            taken = grammar_either(g, taken, quoted_name(c, names->items[i], END));
-        int one_spelling =
-            literal(c, "\"", grammar_regex(g, "^", true, literal(c, "\"", END)));  // no \u0061 for a
-        keys = grammar_intersect(g, narrow(c, keys, one_spelling), taken, true);
+        Texts taken = {0};
+        for (int i = 0; i < names->count; i++) PUSH(&taken, json_name(c, names->items[i]));
+        // Any string, but in one spelling only, so that \u0061 cannot repeat the name a.
+        int plain = literal(c, "\"", grammar_regex(g, "^", true, literal(c, "\"", END)));
+        keys = grammar_intersect(g, narrow(c, keys, plain), grammar_any_text(g, taken, END), true);
     }
-    if (keys == NEVER) keys = inner_rule(c, (Demand){.types = STRINGS});
-    return grammar_call(g, keys, literal(c, ":", spaced(c, grammar_call(g, inner_rule(c, value), END))));
+    return json_member(c, keys == NEVER ? inner_rule(c, (Demand){.types = STRINGS}) : keys, value, END);
+}
+
+static int key_rule(Compiler *c, const Demand *object) {
+    Demand key = {.types = STRINGS};
+    for (int i = 0; i < object->n_parts; i++) demand(c, &key, member(c, object->parts[i], "propertyNames"));
+    return any_part(c, object, "propertyNames") ? inner_rule(c, key) : NEVER;
 }
 
 static int object_rule(Compiler *c, const Demand *d) {
     Grammar *g = c->g;
     bool json = d->spelling == AS_JSON;
-    Demand key = {.types = STRINGS};
-    for (int i = 0; i < d->n_parts; i++) demand(c, &key, member(c, d->parts[i], "propertyNames"));
-    int keys = any_part(c, d, "propertyNames") ? inner_rule(c, key) : NEVER;
+    int keys = key_rule(c, d);
     Names names = property_names(c, d);
     int min = size_limit(c, d, "minProperties"), max = size_limit(c, d, "maxProperties"), n_required = 0;
     int brace = literal(c, json ? "}" : "</function>", END), close = json ? spaced(c, brace) : brace;
 
     // Going backwards, `members` writes one or more of the remaining ones, skipping only the optional.
-    int members =
-        repeated(c, other_member(c, d, &names, keys), 0, max == UNBOUNDED ? max : max - names.count, close);
+    int other = other_member(c, d, &names, keys);
+    int members = repeated(c, other, 0, max == UNBOUNDED ? max : max - names.count, close);
     for (int i = names.count - 1; i >= 0 && grammar_spend(g, 1); i--) {
         int after = grammar_either(g, json ? comma(c, members) : members, n_required ? NEVER : close);
         bool required = need_of(c, d, names.items[i]) != OPTIONAL;
-        members =
-            grammar_either(g, named_member(c, d, names.items[i], keys, after), required ? NEVER : members);
+        int named = named_member(c, d, names.items[i], keys, after);
+        members = required ? named : grammar_either(g, named, members);
         n_required += required;
     }
     free(names.items);
@@ -687,21 +711,30 @@ static int typed_rule(Compiler *c, const Demand *d) {
     return rule;
 }
 
+// 1e999 is read as infinity, which JSON cannot spell.
+static bool is_finite(const cJSON *value) {
+    for (const cJSON *each = value->child; each; each = each->next)
+        if (!is_finite(each)) return false;
+    return isfinite(value->valuedouble);
+}
+
 static int listed_values(Compiler *c, const Demand *d, const cJSON *k) {
     if (d->spelling == AS_PARAMETERS)
         return grammar_refuse(c->g, "\"%s\" is not supported for a whole XML call", k->string);
-    int rule = NEVER;
-    for (const cJSON *value = first_listed(k); value && grammar_spend(c->g, 4);
-         value = next_listed(k, value)) {
-        if (!(type_of(value) & d->types) || !isfinite(value->valuedouble)) continue;
-        Text text = {0};
-        if (d->spelling == AS_TEXT) json_bytes(&text, value->valuestring);
-        int spelt = text.data ? grammar_bytes(c->g, text_slice(&text), literal(c, "\n" END_OF_PARAMETER, END))
-                              : json_literal(c, value, END);
-        rule = grammar_either(c->g, rule, spelt);
-        text_free(&text);
+    Texts texts = {0};
+    for (const cJSON *v = first_listed(k); v && grammar_spend(c->g, 4); v = next_listed(k, v)) {
+        if (!(type_of(v) & d->types)) continue;
+        Text text = json_text(c, v);
+        if (d->spelling == AS_TEXT) {
+            text_truncate(&text, 0);
+            json_bytes(&text, v->valuestring);
+            text_put(&text, "\n" END_OF_PARAMETER);
+        }
+        PUSH(&texts, text);
+        if (texts.count > MAX_LISTED) grammar_refuse(c->g, "an enum has more than %d values", MAX_LISTED);
+        if (!is_finite(v)) grammar_refuse(c->g, "\"%s\" lists a number that is too large", k->string);
     }
-    return rule;
+    return grammar_any_text(c->g, texts, END);
 }
 
 // The listed values that also pass the other keywords, if there are any.
@@ -720,7 +753,7 @@ static int enum_rule(Compiler *c, const Demand *d) {
     }
     if (rule < 0) return NEVER;
     Demand rest = *d;
-    rest.types &= possible_types(c, d, 0) | (d->types & (INTEGERS | FRACTIONS));
+    rest.types &= possible_types(c, d, 0) | (d->types & NUMBERS);
     return others ? grammar_intersect(c->g, rule, typed_rule(c, &rest), false) : rule;
 }
 
@@ -737,27 +770,15 @@ static bool may_share_a_value(Compiler *c, const cJSON *a, const cJSON *b) {
     return false;
 }
 
-// True only if what is written for either can never satisfy the other: by type, by value or by a tag.
-static bool exclusive(Compiler *c, const Demand *a, const Demand *b, int depth, bool by_tag) {
-    if (!(a->types & b->types) || !grammar_spend(c->g, 16)) return true;
-    if (depth == MAX_PARTS) return false;
-    if (!a->n_choices && b->n_choices) return exclusive(c, b, a, depth, by_tag);
-    if (a->n_choices) {
-        for (const cJSON *each = a->choices[a->n_choices - 1]->child; each; each = each->next) {
-            Demand branch = choose(c, *a, each);
-            if (!exclusive(c, &branch, b, depth + 1, by_tag) || !grammar_spend(c->g, 1)) return false;
-        }
-        return true;
-    }
-    int common = possible_types(c, a, 0) & possible_types(c, b, 0);
-    const cJSON *in_a = listing(c, a), *in_b = listing(c, b);
-    if (!common || (in_a && in_b)) return !common || !may_share_a_value(c, in_a, in_b);
-    if (common != OBJECTS || !by_tag || in_a || in_b) return false;
+static bool exclusive(Compiler *c, const Demand *a, const Demand *b, int depth, bool by_tag);
+
+// A tag is a property that is sure to be written, and whose values for the two cannot be the same.
+static bool differ_in_a_tag(Compiler *c, const Demand *a, const Demand *b, int depth) {
     bool found = false;
     Names names = property_names(c, a);
     for (int i = 0; !found && i < names.count; i++) {
-        if (need_of(c, a, names.items[i]) + need_of(c, b, names.items[i]) < REQUIRED)
-            continue;  // or TAG in both
+        Need in_a = need_of(c, a, names.items[i]), in_b = need_of(c, b, names.items[i]);
+        if (in_a != REQUIRED && in_b != REQUIRED && (in_a != TAG || in_b != TAG)) continue;
         Demand x = property_demand(c, a, names.items[i]), y = property_demand(c, b, names.items[i]);
         found = exclusive(c, &x, &y, depth + 1, false);
     }
@@ -765,22 +786,42 @@ static bool exclusive(Compiler *c, const Demand *a, const Demand *b, int depth, 
     return found;
 }
 
+// True only if what is written for either can never satisfy the other: by type, by value or by a tag.
+static bool exclusive(Compiler *c, const Demand *a, const Demand *b, int depth, bool by_tag) {
+    if (!(a->types & b->types) || !grammar_spend(c->g, 16)) return true;
+    if (depth == MAX_PARTS) return false;
+    if (!a->n_choices && b->n_choices) return exclusive(c, b, a, depth, by_tag);
+    if (a->n_choices) {
+        for (const cJSON *each = last_choice(a)->child; each; each = each->next) {
+            Demand branch = choose(c, *a, each);
+            if (!exclusive(c, &branch, b, depth + 1, by_tag) || !grammar_spend(c->g, 1)) return false;
+        }
+        return true;
+    }
+    int common = possible_types(c, a, 0) & possible_types(c, b, 0);
+    if (!common) return true;
+    const cJSON *in_a = listing(c, a), *in_b = listing(c, b);
+    if (in_a || in_b) return in_a && in_b && !may_share_a_value(c, in_a, in_b);
+    return common == OBJECTS && by_tag && differ_in_a_tag(c, a, b, depth);
+}
+
 // oneOf is anyOf, provided that no value fits two branches.
+static void refuse_overlap(Compiler *c, const Demand *d, const Demand *branch, const cJSON *later) {
+    const char *reason =
+        "\"oneOf\" is supported only if its branches differ in type, value or tag: use anyOf";
+    for (; later && grammar_spend(c->g, 1); later = later->next) {
+        Demand rival = choose(c, *d, later);
+        if (!exclusive(c, branch, &rival, 0, true) && !exclusive(c, &rival, branch, 0, true))
+            grammar_refuse(c->g, "%s", reason);
+    }
+}
+
 static int choice_rule(Compiler *c, const Demand *d) {
-    const cJSON *list = d->choices[d->n_choices - 1];
-    bool only_one = !strcmp(list->string, "oneOf");
     int rule = NEVER;
-    for (const cJSON *each = list->child; each && grammar_spend(c->g, 1); each = each->next) {
+    for (const cJSON *each = last_choice(d)->child; each && grammar_spend(c->g, 1); each = each->next) {
         Demand branch = choose(c, *d, each);
         rule = grammar_either(c->g, rule, value_rule(c, &branch));
-        for (const cJSON *later = each->next; only_one && later && grammar_spend(c->g, 1);
-             later = later->next) {
-            Demand rival = choose(c, *d, later);
-            if (!exclusive(c, &branch, &rival, 0, true) && !exclusive(c, &rival, &branch, 0, true))
-                grammar_refuse(
-                    c->g,
-                    "\"oneOf\" is supported only if its branches differ in type, value or tag: use anyOf");
-        }
+        if (!strcmp(last_choice(d)->string, "oneOf")) refuse_overlap(c, d, &branch, each->next);
     }
     return rule;
 }
@@ -808,17 +849,16 @@ static int value_rule(Compiler *c, const Demand *d) {
 
 // ---- 5. Replies -------------------------------------------------------------
 
+#define SURROGATE_PAIR "[dD][89abAB]" HEX "{2}\\\\u[dD][c-fC-F]"
+#define CODE_ESCAPE "\\\\u([0-9a-cefA-CEF]" HEX "|[dD][0-7]|" SURROGATE_PAIR ")" HEX "{2}"
+
 static Compiler compiler_new(void) {
     Grammar *g = grammar_new();
     Compiler c = {.g = g};
     c.space = grammar_regex(g, "^( |\n[ \t]{0,64})$", false, END);
     c.integer = grammar_regex(g, "^-?(0|[1-9]\\d{0,19})$", false, END);
     c.number = grammar_regex(g, "^-?(0|[1-9]\\d{0,19})(\\.\\d{1,20})?([eE][-+]?[01]?\\d?\\d)?$", false, END);
-    c.character =
-        grammar_regex(g,
-                      "^([^\"\\\\\\x00-\\x1f]|\\\\([\"\\\\/bfnrt]|u([0-9a-cefA-CEF]" HEX "|[dD][0-7]|"
-                      "[dD][89abAB]" HEX "{2}\\\\u[dD][c-fC-F])" HEX "{2}))$",  // surrogates in pairs only
-                      false, END);
+    c.character = grammar_regex(g, "^([^\"\\\\\\x00-\\x1f]|\\\\[\"\\\\/bfnrt]|" CODE_ESCAPE ")$", false, END);
     return c;
 }
 
@@ -847,13 +887,12 @@ static int tool_rule(Compiler *c, const cJSON *function, CallSyntax syntax) {
     if (!*name) return grammar_refuse(c->g, "a tool needs a function with a name");
     const cJSON *parameters = json_get(function, "parameters");
     bool xml = syntax == CALLS_XML;
+    Demand object = {.types = OBJECTS, .spelling = xml ? AS_PARAMETERS : AS_JSON};
     int arguments =
-        parameters
-            ? root_rule(c, parameters, (Demand){.types = OBJECTS, .spelling = xml ? AS_PARAMETERS : AS_JSON})
-            : literal(c, xml ? "</function>" : "{}", END);
+        parameters ? root_rule(c, parameters, object) : literal(c, xml ? "</function>" : "{}", END);
     if (xml) return xml_name(c, "", name, arguments);
-    return quoted_name(
-        c, name, literal(c, syntax == CALLS_BARE ? ", \"parameters\": " : ", \"arguments\": ", arguments));
+    const char *between = syntax == CALLS_BARE ? ", \"parameters\": " : ", \"arguments\": ";
+    return quoted_name(c, name, literal(c, between, arguments));
 }
 
 Grammar *schema_compile_calls(const cJSON *tools, CallSyntax syntax, bool parallel, Error *error) {
@@ -862,7 +901,7 @@ Grammar *schema_compile_calls(const cJSON *tools, CallSyntax syntax, bool parall
     if (syntax == CALLS_NONE) grammar_refuse(g, "this model has no known syntax for tool calls");
     if (!cJSON_IsArray(tools) || !tools->child) grammar_refuse(g, "a tool call needs a list of tools");
     int any_tool = NEVER;
-    for (const cJSON *tool = tools ? tools->child : NULL; tool && grammar_spend(g, 64); tool = tool->next)
+    for (const cJSON *tool = first(tools); tool && grammar_spend(g, 64); tool = tool->next)
         any_tool = grammar_either(g, any_tool, tool_rule(&c, json_get(tool, "function"), syntax));
 
     static const char *const around[][2] = {
@@ -873,8 +912,7 @@ Grammar *schema_compile_calls(const cJSON *tools, CallSyntax syntax, bool parall
     };
     int call = grammar_forward(g);
     int after = grammar_either(g, END, parallel && syntax != CALLS_BARE ? literal(&c, "\n", call) : NEVER);
-    grammar_define(
-        g, call,
-        literal(&c, around[syntax][0], grammar_call(g, any_tool, literal(&c, around[syntax][1], after))));
+    int inside = grammar_call(g, any_tool, literal(&c, around[syntax][1], after));
+    grammar_define(g, call, literal(&c, around[syntax][0], inside));
     return compiler_finish(&c, call, error);
 }

@@ -72,6 +72,11 @@ TEST(schemas_accept_and_reject) {
          {"9223372036854775807"},
          {"9223372036854775808"}},
         {"{'allOf':[{'multipleOf':4},{'multipleOf':6}]}", {"12", "-36", "null"}, {"8", "18"}},
+        {"{'enum':['ab','a','abc','b','ab',1,12,-1]}",
+         {"'a'", "'abc'", "1", "12"},
+         {"''", "'ac'", "'bc'", "2", "-12"}},
+        {"{'pattern':'^[a-z]+ .{2,20}$'}", {"'ab c d'"}, {"'ab c'"}},
+        {"{'pattern':'^.{2,4000}$'}", {"'ab'"}, {"'a'"}},
         {"{'enum':['a','abc',1,null],'type':'string','minLength':2}", {"'abc'"}, {"'a'", "1", "null"}},
         {"{'properties':{'a':{},'b':{},'c':false},'required':['b']}",
          {"{'b':1}", "{ 'a': 1,\n'b': 2 }"},
@@ -123,6 +128,7 @@ TEST(schemas_are_refused_with_the_reason) {
         {"{'oneOf':[{'type':'integer'},{'type':'number'}]}", "oneOf"},
         {"{'minimum':'1'}", "wrong type"},
         {"{'maximum':1e999}", "wrong type"},
+        {"{'const':[1e999]}", "too large"},
         {"{'maxItems':-1}", "whole number"},
         {"{'type':['text']}", "unknown type"},
         {"{'required':[1]}", "must list strings"},
@@ -145,7 +151,7 @@ TEST(schemas_are_refused_with_the_reason) {
         {"{'pattern':'a)'}", "unmatched"},
         {"{'pattern':'a{2,1}'}", "malformed"},
         {"{'pattern':'((a{999}){999}){999}'}", "too large"},
-        {"{'pattern':'a.{40}$','minLength':1}", "too complex"},
+        {"{'pattern':'a.{40}$'}", "too complex"},
     };
     for (size_t i = 0; i < COUNT(cases); i++) check_refused(cases[i][0], CALLS_NONE, cases[i][1]);
     check_refused("[]", CALLS_JSON, "a list of tools");
@@ -161,6 +167,49 @@ static void check_chain_refused(const char *link, int n, const char *reason) {
     text_put(&schema, "{}]}");
     check_refused(schema.data, CALLS_NONE, reason);
     text_free(&schema);
+}
+
+// A list of n entries, in each of which %d stands for its number.
+static Text wide_schema(const char *opening, const char *entry, int n, const char *closing) {
+    Text schema = {0};
+    for (int i = 0; i < n; i++) {
+        text_put(&schema, i ? "," : opening);
+        text_printf(&schema, entry, i);
+    }
+    text_put(&schema, closing);
+    return schema;
+}
+
+TEST(wide_choices_are_served_or_refused_at_once) {
+    static const struct {
+        const char *opening, *entry, *closing, *reply, *reason;
+        int served, refused;
+    } cases[] = {
+        {"{'items':{'enum':[", "'a common start %d'", "]}}", "['a common start 7']", "5000 values", 5000,
+         5001},
+        {"{'properties':{", "'key %d':true", "}}", "{\n 'key 999': 1}", "in one place", 1000, 1300},
+        {"{'anyOf':[", "{'const':%d}", "]}", "999", "in one place", 1000, 1300},
+    };
+    Vocabulary *v = small_vocabulary();
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Text schema = wide_schema(cases[i].opening, cases[i].entry, cases[i].refused, cases[i].closing);
+        check_refused(schema.data, CALLS_NONE, cases[i].reason);
+        text_free(&schema);
+        schema = wide_schema(cases[i].opening, cases[i].entry, cases[i].served, cases[i].closing);
+        Error error;
+        Grammar *g = compile(schema.data, CALLS_NONE, false, &error);
+        text_free(&schema);
+        if (!CHECK(g, "case %zu: %s", i, error.message)) continue;
+        Matcher *m = matcher_new(g, v);
+        for (const char *at = cases[i].reply; *at; at++) {
+            int id = *at == '\'' ? '"' : *at;
+            if (!CHECK(allows(m, id) && matcher_accept(m, id), "case %zu stops before %s", i, at)) break;
+        }
+        CHECK(matcher_complete(m), "case %zu", i);
+        matcher_free(m);
+        grammar_free(g);
+    }
+    vocabulary_free(v);
 }
 
 TEST(schemas_have_limits) {
@@ -273,9 +322,12 @@ TEST(a_long_reply_outlives_the_cache) {
     grammar_free(g);
 }
 
+// The choice is narrow at each single place, but its branches all stay open while each goes its own way.
 TEST(a_step_has_a_limit) {
     Error error;
-    Grammar *g = compile("{'pattern':'^(.?){30000}$'}", CALLS_NONE, false, &error);
+    Text schema = wide_schema("{'anyOf':[", "{'type':'string','pattern':'^((.?){6}){6}b%d$'}", 1000, "]}");
+    Grammar *g = compile(schema.data, CALLS_NONE, false, &error);
+    text_free(&schema);
     REQUIRE(g, "%s", error.message);
     Vocabulary *v = small_vocabulary();
     Matcher *m = matcher_new(g, v);

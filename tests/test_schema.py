@@ -104,7 +104,7 @@ class Library:
 @pytest.fixture(scope="module")
 def lib(tmp_path_factory):
     path = tmp_path_factory.mktemp("schema") / "schema.so"
-    sources = [ROOT / "lib" / f"{name}.c" for name in ("base", "json", "grammar", "schema")]
+    sources = [ROOT / "lib" / f"{name}.c" for name in ("base", "json", "grammar", "grammar_regex", "schema")]
     subprocess.run(
         ["cc", "-std=c11", "-D_GNU_SOURCE", "-shared", "-fPIC", *sources, "-o", path, "-lcjson", "-lm"], check=True
     )

@@ -1,0 +1,80 @@
+/* schema.c: any JSON as a schema, or as a list of tools. If it compiles, random walks through its grammar
+ * must meet no dead end, and each that is complete must be JSON. */
+#include "lib/schema.h"
+
+// A small budget for compiling, to try more schemas.
+#define grammar_new grammar_new_in_full
+#include "lib/grammar.c"
+#undef grammar_new
+
+Grammar *grammar_new(void) {
+    Grammar *g = grammar_new_in_full();
+    g->budget = MAX_COMPILE_WORK / 256;
+    return g;
+}
+
+static const char *const pieces[] = {"\",", "\":", "]}", "true", "12", "é", "\\ud83e", "\n</parameter>"};
+enum {
+    N_TOKENS = 256 + COUNT(pieces),
+    MAX_TOKENS = JSON_MAX_DEPTH
+};  // so that no reply nests too deep to parse
+
+static void require(bool condition, const char *what, const Text *reply) {
+    if (condition) return;
+    fprintf(stderr, "%s: %s\n", what, text_slice(reply).data);
+    abort();
+}
+
+static Vocabulary *small_vocabulary(void) {
+    static char bytes[256];
+    Slice tokens[N_TOKENS];
+    for (int id = 0; id < N_TOKENS; id++) {
+        if (id < 256) bytes[id] = (char)id;
+        tokens[id] = id < 256 ? (Slice){bytes + id, 1} : slice_of(pieces[id - 256]);
+    }
+    return vocabulary_new(tokens, N_TOKENS);
+}
+
+// Any allowed token, or -1. Half the time it is one that closes something, so that replies end.
+static int pick(const uint64_t *mask, uint64_t chance) {
+    for (const char *closer = "\"]}"; chance & 1 && *closer; closer++)
+        if (mask[*closer / 64] >> *closer % 64 & 1) return *closer;
+    for (int i = 0; i < N_TOKENS; i++) {
+        int id = (int)((chance / 2 + i) % N_TOKENS);
+        if (mask[id / 64] >> id % 64 & 1) return id;
+    }
+    return -1;
+}
+
+static void walk(const Grammar *g, const Vocabulary *v, uint64_t seed, bool is_json) {
+    Matcher *m = matcher_new(g, v);
+    Text reply = {0};
+    for (int n = 0; n < MAX_TOKENS && m->state != DEAD; n++) {  // DEAD: a limit was passed
+        int id = pick(matcher_allowed(m), scramble(seed + n));
+        require(id >= 0 || matcher_complete(m) || m->state == DEAD, "a dead end", &reply);
+        if (id < 0) break;
+        text_add(&reply, v->tokens[id].data, v->tokens[id].length);
+        require(matcher_accept(m, id) || m->state == DEAD, "an allowed token was not taken", &reply);
+        if (!is_json || !matcher_complete(m)) continue;
+        cJSON *value = json_parse(reply.data, reply.length, &(Error){0});
+        require(value && utf8_valid_prefix(reply.data, reply.length) == reply.length, "not JSON", &reply);
+        cJSON_Delete(value);
+    }
+    text_free(&reply);
+    matcher_free(m);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static Vocabulary *v;
+    if (!v) v = small_vocabulary();
+    cJSON *json = json_parse((const char *)data, size, &(Error){0});
+    if (!json) return -1;
+    CallSyntax syntax = !cJSON_IsArray(json) ? CALLS_NONE : size % 2 ? CALLS_XML : CALLS_BARE;
+    Error error = {0};
+    Grammar *g = syntax ? schema_compile_calls(json, syntax, true, &error) : schema_compile(json, &error);
+    cJSON_Delete(json);
+    require(g || error.message[0], "refused with no reason", &(Text){0});
+    for (uint64_t i = 0; g && i < 2; i++) walk(g, v, scramble(2 * size + i), syntax != CALLS_XML);
+    grammar_free(g);
+    return 0;
+}
