@@ -36,6 +36,7 @@
 enum {
     LINE = 64,          // bytes in a line of the cache
     AHEAD = 512,        // how many bytes before its use a weight is fetched
+    STREAMS = 8,        // a core reads memory fastest from about so many places at once
     PAIR = 2 * LANES,   // values in two vectors
     CHUNK = 4 * LANES,  // and in four, which is what one vector of FP8 widens to
 };
@@ -91,8 +92,8 @@ static void *cpu_allocate(Backend *b, size_t bytes) {
     do {                                                                                     \
         CASE(1, n, call)                                                                     \
         CASE(2, n, call)                                                                     \
-        CASE(3, n, call) CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) CASE(7, n, call) \
-            CASE(8, n, call)                                                                 \
+        CASE(3, n, call)                                                                     \
+        CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) CASE(7, n, call) CASE(8, n, call) \
     } while (0)
 #define CASE(value, n, call)                        \
     if ((value) <= TILE_TOKENS && (n) == (value)) { \
@@ -686,7 +687,7 @@ static void cpu_experts(Backend *b, Rows x, Rows in, Rows scores, const Experts 
 // The past is cut into segments at fixed positions. Each gives a partial softmax, and the partials are merged
 // in order. So the threads can share out one token's long past, and get the bits that one thread would.
 
-enum { SEGMENT = 16 * PAGE_TOKENS, BUNDLE_QUERIES = 64 };
+enum { SEGMENT_PAGES = 16, SEGMENT = SEGMENT_PAGES * PAGE_TOKENS, BUNDLE_QUERIES = 64 };
 
 static int query_stride(const Config *c) { return (c->gated_attention ? 2 : 1) * c->head_size; }
 
@@ -736,23 +737,29 @@ static void cpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
     pool_run(work.cpu->pool, qkv.count * b->config.kv_heads, rotate_task, &work);
 }
 
-typedef struct {  // out[q][j] += the sum over i of weights[q][i] * rows[i][j]
+typedef const uint16_t *Page;
+
+typedef struct {  // out[q][j] += the sum of weights[q][i] * page[i][j], over i in [from, to)
     float *out;
     const float *weights;
     int out_stride, weights_stride;
-    const uint16_t *rows, *next;  // (n, width); and as many to fetch meanwhile
-    int n, width;
+    const Page *pages;  // a list in the order of reading, and the one to read now
+    int page, from, to, width;
 } Mix;
 
+// While STREAMS pages are read one after another, the next STREAMS are fetched side by side.
 INLINE void mix_tiles(const Mix *m, int N) {
-    const uint16_t *next = m->next;
+    const Page *ahead = m->pages + ROUND_UP(m->page + 1, STREAMS);
+    size_t turn = m->page % STREAMS * m->to * m->width / PAIR;
     for (int j = 0; j < m->width; j += PAIR) {
         Vec sums[TILE_TOKENS][2];
-        UNROLL for (int i = 0; i < 2 * N; i++) sums[i / 2][i % 2] =
-            load(m->out + i / 2 * m->out_stride + j + i % 2 * LANES);
-        const uint16_t *row = m->rows + j;
-        for (int i = 0; i < m->n; i++, row += m->width, next += PAIR) {
-            __builtin_prefetch(next, 0, 3);
+        UNROLL for (int q = 0; q < N; q++) {
+            const float *out = m->out + q * m->out_stride + j;
+            sums[q][0] = load(out), sums[q][1] = load(out + LANES);
+        }
+        const uint16_t *row = m->pages[m->page] + m->from * m->width + j;
+        for (int i = m->from; i < m->to; i++, row += m->width, turn++) {
+            __builtin_prefetch(ahead[turn % STREAMS] + turn / STREAMS * PAIR, 0, 2);
             const Vec low = load_f16(row), high = load_f16(row + LANES);
             UNROLL for (int q = 0; q < N; q++) {
                 const Vec weight = splat(m->weights[q * m->weights_stride + i]);
@@ -760,8 +767,10 @@ INLINE void mix_tiles(const Mix *m, int N) {
                 sums[q][1] = multiply_add(weight, high, sums[q][1]);
             }
         }
-        UNROLL for (int i = 0; i < 2 * N; i++)
-            store(m->out + i / 2 * m->out_stride + j + i % 2 * LANES, sums[i / 2][i % 2]);
+        UNROLL for (int q = 0; q < N; q++) {
+            float *out = m->out + q * m->out_stride + j;
+            store(out, sums[q][0]), store(out + LANES, sums[q][1]);
+        }
     }
 }
 
@@ -791,54 +800,56 @@ static const float *query_of(const Attend *a, const Bundle *b, int i) {
            (b->kv_head * a->group + i % a->group) * query_stride(a->config);
 }
 
-// Adds the values of positions [from, to), weighed by shares (n, SEGMENT), to n partials.
-static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Bundle *b,
+// Adds the values at [from, to) of a segment, weighed by shares (n, SEGMENT), to n partials.
+static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Page *pages,
                        int from, int to) {
-    const uint16_t *values = ((const Attention *)a->work.weights)->values;
-    const int D = a->config->head_size;
-    for (int p = from, end; p < to; p = end) {
-        end = MIN(to, ROUND_UP(p + 1, PAGE_TOKENS));
-        const uint16_t *rows = values + page_offset(a->config, b->span, p, b->kv_head) + p % PAGE_TOKENS * D;
-        const uint16_t *next = values + page_offset(a->config, b->span, MIN(end, to - 1), b->kv_head);
-        mix((Mix){partials, shares + p % SEGMENT, a->width, SEGMENT, rows, next, end - p, D}, n);
+    for (int end; from < to; from = end) {
+        const int page = from / PAGE_TOKENS, base = page * PAGE_TOKENS;
+        end = MIN(to, base + PAGE_TOKENS);
+        mix((Mix){partials, shares + base, a->width, SEGMENT, pages, SEGMENT_PAGES + page, from - base,
+                  end - base, a->config->head_size},
+            n);
     }
 }
 
 // The partials of queries [first, first + n) over the segment that begins at `start`. A position that a query
 // may not see is left out, not given a weight of 0: it may hold NaN.
-static void attend_tile(float *partials, float *room, const Attend *a, const Bundle *b, int first, int n,
-                        int start) {
-    const Attention *w = a->work.weights;
+static void attend_tile(float *partials, float *room, const Attend *a, const Bundle *b, const Page *pages,
+                        int first, int n, int start) {
     const int D = a->config->head_size;
     float *scores = room, *queries = room + TILE_TOKENS * SEGMENT;
     int ends[TILE_TOKENS] = {0};
     for (int i = 0; i < n; i++) {
         const float *q = query_of(a, b, first + i), scale = 1 / sqrtf(D);
         for (int d = 0; d < D; d++) queries[i * D + d] = q[d] * scale;
-        ends[i] = MAX(start, MIN(start + SEGMENT, length_seen(a, b, first + i)));
+        ends[i] = MAX(0, MIN(SEGMENT, length_seen(a, b, first + i) - start));
     }
     memset(scores, 0, sizeof(float) * n * SEGMENT);
     memset(partials, 0, sizeof(float) * n * a->width);
-    for (int p = start; p < ends[n - 1]; p += PAGE_TOKENS) {
-        const uint16_t *keys = w->keys + page_offset(a->config, b->span, p, b->kv_head);
-        const uint16_t *next = p + PAGE_TOKENS < ends[n - 1]
-                                   ? w->keys + page_offset(a->config, b->span, p + PAGE_TOKENS, b->kv_head)
-                                   : w->values + page_offset(a->config, b->span, start, b->kv_head);
-        mix((Mix){scores + p - start, queries, SEGMENT, D, keys, next, D, PAGE_TOKENS}, n);
-    }
+    for (int p = 0; p < ends[n - 1]; p += PAGE_TOKENS)
+        mix((Mix){scores + p, queries, SEGMENT, D, pages, p / PAGE_TOKENS, 0, D, PAGE_TOKENS}, n);
     for (int i = 0; i < n; i++) {
         float *row = scores + i * SEGMENT, *tail = partials + (i + 1) * a->width - 2;
-        tail[0] = largest(row, ends[i] - start);
-        tail[1] = sum_of_exponentials(row, row, ends[i] - start, tail[0]);
+        tail[0] = largest(row, ends[i]);
+        tail[1] = sum_of_exponentials(row, row, ends[i], tail[0]);
     }
-    mix_values(partials, scores, n, a, b, start, ends[0]);  // what they all see; then the rest, one by one
+    mix_values(partials, scores, n, a, pages, 0, ends[0]);  // what they all see; then the rest, one by one
     for (int i = 1; i < n; i++)
-        mix_values(partials + i * a->width, scores + i * SEGMENT, 1, a, b, ends[0], ends[i]);
+        mix_values(partials + i * a->width, scores + i * SEGMENT, 1, a, pages, ends[0], ends[i]);
 }
 
 static void attend_segment(float *partials, float *room, const Attend *a, const Bundle *b, int segment) {
+    const Attention *w = a->work.weights;
+    const int last = length_seen(a, b, b->n_queries - 1) - 1;
+    Page
+        pages[2 * SEGMENT_PAGES + STREAMS];  // in the order of reading: keys, values, the next segment's keys
+    for (int i = 0; i < (int)COUNT(pages); i++) {
+        const int position = (segment + i / (2 * SEGMENT_PAGES)) * SEGMENT + i % SEGMENT_PAGES * PAGE_TOKENS;
+        pages[i] = (i / SEGMENT_PAGES == 1 ? w->values : w->keys) +
+                   page_offset(a->config, b->span, MIN(position, last), b->kv_head);
+    }
     for (int i = 0; i < b->n_queries; i += TILE_TOKENS)
-        attend_tile(partials + i * a->width, room, a, b, i, MIN(TILE_TOKENS, b->n_queries - i),
+        attend_tile(partials + i * a->width, room, a, b, pages, i, MIN(TILE_TOKENS, b->n_queries - i),
                     segment * SEGMENT);
 }
 
@@ -1127,10 +1138,10 @@ static void fill_task(void *memory, int i, int thread) {
     memset((char *)memory + (size_t)i * PROBE_BYTES, 1, PROBE_BYTES);
 }
 
-// A core reads fastest from several places at once, each fetched a little ahead.
+// It reads as the kernels do at their best. One plain stream would show a limit a fifth lower.
 static void read_task(void *memory, int i, int thread) {
     (void)thread;
-    enum { STREAMS = 8, LENGTH = PROBE_BYTES / STREAMS };
+    enum { LENGTH = PROBE_BYTES / STREAMS };
     char *data = (char *)memory + (size_t)i * PROBE_BYTES;
     Vec sum[STREAMS] = {0};
     for (const char *at = data; at < data + LENGTH; at += LINE) {
@@ -1158,7 +1169,8 @@ static double best_seconds(Pool *pool, Task *task, void *memory) {
     for (int round = 0; round < 8; round++) {
         double start = clock_seconds();
         pool_run(pool, PROBE_TASKS, task, memory);
-        best = fmin(best, clock_seconds() - start);
+        double seconds = clock_seconds() - start;
+        best = MIN(best, seconds);
     }
     return best;
 }

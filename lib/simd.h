@@ -13,7 +13,9 @@
 
 // ---- 1. Types ---------------------------------------------------------------
 
-#if defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
+#if defined(SIMD_PLAIN)  // -DSIMD_PLAIN asks for it on any machine
+enum { LANES = 4, REGISTERS = 16 };
+#elif defined(__AVX512BW__) && defined(__AVX512VL__) && defined(__AVX512DQ__)
 #define SIMD_AVX512
 enum { LANES = 16, REGISTERS = 32 };
 #elif defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
@@ -158,7 +160,7 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #elif defined(SIMD_NEON)
 #include <arm_neon.h>
 #define SIMD_NAME "NEON"
-#define KEEP_IN_REGISTER(v) (void)(v)
+#define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+w"(v))
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }

@@ -29,7 +29,7 @@ static void normalize(float *out, const float *x, const float *weight, int n, do
 
 static double log_sum_exp(const float *x, int n) {
     double top = -INFINITY, sum = 0;
-    for (int i = 0; i < n; i++) top = fmax(top, x[i]);
+    for (int i = 0; i < n; i++) top = MAX(x[i], top);
     for (int i = 0; i < n; i++) sum += exp(x[i] - top);
     return top + log(sum);
 }

@@ -64,7 +64,7 @@ static Rows copy_rows(Rows rows, int first, int count) {
 static void check_close(const char *what, Rows got, Rows want, double tolerance) {
     for (int t = 0; t < want.count; t++) {
         double size = 1;
-        for (int i = 0; i < want.width; i++) size = fmax(size, fabsf(row(want, t)[i]));
+        for (int i = 0; i < want.width; i++) size = MAX(size, fabsf(row(want, t)[i]));
         for (int i = 0; i < want.width; i++)
             REQUIRE(fabsf(row(got, t)[i] - row(want, t)[i]) <= tolerance * size,
                     "%s: [%d][%d] of (%d, %d) is %g, not %g", what, t, i, want.count, want.width,
