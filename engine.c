@@ -735,7 +735,7 @@ static void report_token(Engine *e, Sequence *s, int output, int id, double now)
     bool is_eos = false;  // under ignore_eos it does not end the reply, yet is no part of the grammar
     for (int i = 0; s->constraint && i < e->markers.n_eos; i++) is_eos |= id == e->markers.eos[i];
     if (s->constraint && !is_reasoning && !is_eos && !s->finished && !r->constraint.accept(s->constraint, id))
-        end_early(s, FINISH_ERROR, "the reply passed a limit of its grammar");
+        end_early(s, FINISH_DEAD_END, "the reply passed a limit of its grammar");
 }
 
 // Draws a token from each of a sequence's outputs, for as long as its drafts turn out to be those tokens.
@@ -752,7 +752,7 @@ static void read_outputs(Engine *e, Share *share, double now) {
         } else {
             int id = stream_forced_token(s->stream);
             if (id < 0) id = sample(e, s, output);
-            id < 0 ? end_early(s, FINISH_ERROR, "no token is allowed here")
+            id < 0 ? end_early(s, FINISH_DEAD_END, "the request's masks and grammar allow no token here")
                    : report_token(e, s, output, id, now);
             if (guess == s->n_drafts) break;
             bool right = s->drafts[guess++] == id;
@@ -796,6 +796,7 @@ static void step(Engine *e) {
         if (!ok) share->n_kept = 0, end_early(share->sequence, FINISH_ERROR, error.message);
         share->sequence->n_drafts = 0;
     }
+    e->statistics.model_seconds += now - start, e->statistics.sampling_seconds += clock_seconds() - now;
     if (ok && e->options.speculate == SPECULATE_MTP) draft_with_mtp(e);
     for (int i = 0; i < b->n_spans; i++) {
         Sequence *s = e->shares[i].sequence;

@@ -288,7 +288,14 @@ typedef enum {
     EVENT_FINISH,        // a choice's last. The text is the stop string that ended it, or the error
 } EventKind;
 
-typedef enum { FINISH_STOP, FINISH_LENGTH, FINISH_TOOL_CALLS, FINISH_ABANDONED, FINISH_ERROR } Finish;
+typedef enum {
+    FINISH_STOP,
+    FINISH_LENGTH,
+    FINISH_TOOL_CALLS,
+    FINISH_ABANDONED,  // from here on, the reply is not whole
+    FINISH_ERROR,
+    FINISH_DEAD_END,  // the request's own limits left no token to draw
+} Finish;
 
 typedef struct {
     int prompt, cached, completion,
@@ -377,7 +384,8 @@ typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;
 
 typedef struct {
     int running, waiting;
-    double cache_in_use;  // from 0 to 1
+    double model_seconds, sampling_seconds;  // in steps; from their logits to their events
+    double cache_in_use;                     // from 0 to 1
     int64_t prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens, set_aside, drafted, drafts_kept;
 } Statistics;
 

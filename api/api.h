@@ -61,7 +61,7 @@ typedef struct {
     Chat *chat;
     const char *name, *root;  // of the model: for clients, and as the user gave it
     const cJSON *defaults;    // for the fields that a request leaves out
-    bool force_usage, default_usage;
+    bool force_usage, default_usage, tokenizer_info;
     int log_level;      // 0 nothing, 1 a line for each request, 2 also its text, cut short, 3 all of its text
     double keep_alive;  // seconds of silence after which a stream gets a comment; 0 for never
 } Service;

@@ -96,7 +96,7 @@ static void prepare_message(const Chat *chat, cJSON *message, Problem *p) {
 
     const cJSON *content = field(p, message, "content", cJSON_String | cJSON_Array);
     if (cJSON_IsArray(content)) join_parts(chat, message, content, p);
-    if (!*json_string(message, "content", ""))
+    if (!content)
         json_set(message, "content",
                  has_calls && chat->raw_calls ? cJSON_CreateNull() : cJSON_CreateString(""));
 

@@ -46,7 +46,7 @@ void metrics_count_token(double wait, bool is_first) {
 
 void metrics_count_finish(const Event *e, double submitted, double first_token) {
     pthread_mutex_lock(&lock);
-    finishes[e->finish == FINISH_TOOL_CALLS ? FINISH_STOP : e->finish]++;
+    finishes[e->finish == FINISH_TOOL_CALLS ? FINISH_STOP : MIN(e->finish, FINISH_ERROR)]++;
     observe(WHOLE, e->time - submitted);
     observe(QUEUE, e->start_time - submitted);
     observe(PREFILL, first_token - e->start_time);
@@ -87,6 +87,8 @@ static void write_engine(Text *out, Statistics s, const char *labels) {
         {"reasoning_tokens_total", "Tokens generated as reasoning.", (double)s.reasoning_tokens},
         {"prefix_cache_queries_total", "Tokens looked for in the cache.", (double)s.prompt_tokens},
         {"prefix_cache_hits_total", "Tokens found in the cache.", (double)s.cached_tokens},
+        {"model_seconds_total", "Spent in forward passes.", s.model_seconds},
+        {"sampling_seconds_total", "Spent from logits to events.", s.sampling_seconds},
         {"num_preemptions_total", "Times that a choice was set aside.", (double)s.set_aside},
         {"spec_decode_num_draft_tokens_total", "Guesses checked.", (double)s.drafted},
         {"spec_decode_num_accepted_tokens_total", "Guesses that were right.", (double)s.drafts_kept},

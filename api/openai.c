@@ -448,7 +448,10 @@ void serve_detokenize(Exchange *x) {
     free(ids.items);
 }
 
+// Off by default, as in vLLM: where lm-eval finds it, it takes a path that cannot apply a chat template.
 void serve_tokenizer_info(Exchange *x) {
+    if (!x->service->tokenizer_info)
+        problem_set(&x->problem, 404, NULL, "/tokenizer_info needs --enable-tokenizer-info-endpoint");
     cJSON *info = cJSON_Duplicate(chat_variables(x->service->chat), true);
     json_set(info, "chat_template", cJSON_CreateString(chat_source(x->service->chat)));
     json_write(&x->out, info, NULL);

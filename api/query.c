@@ -449,8 +449,9 @@ const Event *query_next(Query *q, Exchange *x) {
     if (x->service->log_level > 1 && e->kind < EVENT_TOKEN)
         text_add(&q->transcript, e->text.data, e->text.length);
     if (e->kind != EVENT_FINISH || e->finish < FINISH_ABANDONED) return e;
-    if (e->finish == FINISH_ERROR)
-        problem_set(&x->problem, 500, NULL, "%.*s", (int)e->text.length, e->text.data);
+    if (e->finish >= FINISH_ERROR)
+        problem_set(&x->problem, e->finish == FINISH_ERROR ? 500 : 400, NULL, "%.*s", (int)e->text.length,
+                    e->text.data);
     if (x->streaming && x->out.length) x->flush(x);  // the tokens before an error are not lost
     return NULL;
 }
@@ -458,7 +459,7 @@ const Event *query_next(Query *q, Exchange *x) {
 bool query_succeeded(const Query *q) { return q->n_finished == q->request.n * q->request.n_prompts; }
 
 static void log_ending(Query *q, const Exchange *x) {
-    static const char *endings[] = {"stop", "length", "tool_calls", "the client left", "error"};
+    static const char *endings[] = {"stop", "length", "tool_calls", "the client left", "error", "dead end"};
     double now = clock_seconds(), first = q->first_token ? q->first_token : now;
     const Usage *u = &q->usage;
     if (x->service->log_level > 1) {
@@ -471,7 +472,7 @@ static void log_ending(Query *q, const Exchange *x) {
         "ponder: %s %s: %d prompt tokens (%d cached), %d generated (%d reasoning), first in %.2f s, %.1f tok/s, %s\n",
         q->id, x->path, u->prompt, u->cached, u->completion, u->reasoning, first - q->submitted,
         u->completion > 1 ? (u->completion - 1) / fmax(now - first, 1e-6) : 0,
-        endings[query_succeeded(q) || q->finish == FINISH_ERROR ? q->finish : FINISH_ABANDONED]);
+        endings[query_succeeded(q) || q->finish >= FINISH_ERROR ? q->finish : FINISH_ABANDONED]);
 }
 
 void query_free(Query *q, Exchange *x) {

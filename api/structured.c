@@ -23,12 +23,15 @@ static void index_words(const Markers *m) {
         int n = tokenizer_size(m->tokenizer);
         words.tokens = allocate(n, sizeof *words.tokens);
         for (int id = 0; id < n; id++) {
-            bool has_meaning =
-                tokenizer_is_control(m->tokenizer, id) || id == m->think_open || id == m->think_close;
+            Slice bytes = tokenizer_bytes(m->tokenizer, id);
+            bool barred = tokenizer_is_control(m->tokenizer, id) || id == m->think_open ||
+                          id == m->think_close || memchr(bytes.data, CALL_OPEN[0], bytes.length) ||
+                          memchr(bytes.data, CALL_CLOSE[0], bytes.length);
+            // No ordinary token may spell a part of the two tags.
             words.tokens[id] = id == m->call_open    ? slice_of(CALL_OPEN)
                                : id == m->call_close ? slice_of(CALL_CLOSE)
-                               : has_meaning         ? slice_of("")
-                                                     : tokenizer_bytes(m->tokenizer, id);
+                               : barred              ? slice_of("")
+                                                     : bytes;
         }
         words.everything = memset(allocate(n / 64 + 1, 8), 0xff, (size_t)(n / 64 + 1) * 8);
         words.call_open = m->call_open;

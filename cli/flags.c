@@ -51,6 +51,7 @@ static const Flag flags[] = {
      "send a comment after this much silence (15); 0 never"},
     {"--enable-force-include-usage", NULL, SERVE, ON, AT(service.force_usage), 0, 0, "usage in every chunk"},
     {"--stream-response-default-include-usage", NULL, SERVE, ON, AT(service.default_usage), 0, 0, NULL},
+    {"--enable-tokenizer-info-endpoint", NULL, SERVE, ON, AT(service.tokenizer_info), 0, 0, "serve /tokenizer_info"},
     {"--log-requests --enable-log-requests", NULL, SERVE, ON, AT(log_requests), 0, 0, "log prompts and replies too"},
     {"--log-requests-level", "0-3", SERVE, INTEGER, AT(log_requests_level), 0, 3, "2 cuts them short (default), 3 not"},
     {"--disable-log-requests", NULL, SERVE, ON, AT(no_log), 0, 0, "log nothing for a request"},
@@ -111,7 +112,7 @@ static const Flag flags[] = {
 
     {"--enable-auto-tool-choice --jinja --trust-remote-code --language-model-only --enforce-eager --enable-metrics "
      "--enable-chunked-prefill --enable-prompt-tokens-details --enable-cache-report --disable-log-stats "
-     "--enable-reasoning --no-enable-log-requests --enable-tokenizer-info-endpoint --metrics",
+     "--enable-reasoning --no-enable-log-requests --metrics",
      NULL, SERVE, NEEDLESS, 0, 0, 0, NULL},
     {"--reasoning-parser --tool-call-parser --attention-backend --limit-mm-per-prompt --mm-encoder-tp-mode "
      "--mm-processor-cache-type --flash-attn -fa --n-gpu-layers -ngl --ubatch-size -ub",

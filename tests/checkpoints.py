@@ -251,7 +251,7 @@ def quantize(w: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarray, np.nda
 def stored_and_exact(case: Case, seed: int, mtp: bool = False) -> tuple[Tensors, Tensors]:
     """The tensors as the checkpoint holds them, and the float32 weights that they mean."""
     stored = make_weights(case, seed, mtp)
-    exact = {name: w.astype(np.float32) for name, w in stored.items()}
+    exact: Tensors = {name: w.astype(np.float32) for name, w in stored.items()}
     for name in exact:
         if case.fp8 and name.endswith(("_proj.weight", "_qkv.weight", "_z.weight")):
             stored[name], stored[name.removesuffix("weight") + case.scale_name], exact[name] = quantize(

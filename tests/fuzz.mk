@@ -21,7 +21,7 @@ build/fuzz/%-fuzzer: build/fuzz/tests/fuzz/%.o build/fuzz/ponder.a
 
 fuzz-%: build/fuzz/%-fuzzer build/fixtures/made
 	@mkdir -p build/fuzz/corpus/$*
-	awk -v to=build/fuzz/corpus/$*/seed- '/^----$$/ { n++; next } { print > (to (n + 0)) }' tests/fuzz/$*.seeds
+	LC_ALL=C awk -v to=build/fuzz/corpus/$*/seed- '/^----$$/ { n++; next } { print > (to (n + 0)) }' tests/fuzz/$*.seeds
 	$< -max_total_time=$(FUZZ_SECONDS) -timeout=25 -artifact_prefix=build/fuzz/$*- \
 	    $(addprefix -dict=,$(wildcard tests/fuzz/$*.dict)) build/fuzz/corpus/$*
 

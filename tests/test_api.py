@@ -254,7 +254,7 @@ def test_a_client_that_leaves_frees_its_slot(models, stream):
             client.close()
         wait_until(lambda: server.log.count("the client left") == 3, "all three are dropped")
         assert server.metric("kv_cache_usage_perc") == server.metric("num_requests_running") == 0
-        assert f" {server.metric('generation_tokens_total'):.0f} generated" in server.log
+        assert server.metric("request_success_total") == 3
 
 
 # ---- Tools ----
@@ -519,6 +519,16 @@ def test_a_mistake_is_a_400_that_names_its_field(mimic, name, value):
 @pytest.mark.parametrize("prompt", [None, "", [], [[]], [384], [1.5], [1, "a"], ["a", 1], {}, ["a"] * 1025])
 def test_a_bad_prompt_is_a_400(mimic, prompt):
     assert mimic.refusal(TEXT, prompt=prompt)["param"] == "prompt"
+
+
+def test_masks_that_leave_no_token_are_the_clients_mistake(mimic):
+    assert "no token" in mimic.refusal(TEXT, prompt="a", allowed_token_ids=[EOS], min_tokens=1, stream=True)["message"]
+
+
+def test_tokenizer_info_is_served_only_when_asked_for(mimic, models):
+    assert mimic.request("/tokenizer_info")[0] == 404
+    with Server(models / "mimic", "--enable-tokenizer-info-endpoint") as server:
+        assert json.loads(server.request("/tokenizer_info")[2])["eos_token"] == "<|im_end|>"
 
 
 def test_nulls_unknown_fields_and_whole_floats_are_fine(mimic):

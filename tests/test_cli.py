@@ -1,12 +1,12 @@
 """The commands, as a person types them."""
 
+import contextlib
 import json
 import os
 import pty
 import select
 import signal
 import subprocess
-from pathlib import Path
 
 
 import pytest
@@ -98,32 +98,45 @@ def test_run_prints_the_answer_and_puts_the_thinking_aside(models):
     )
 
 
-def test_chat_dims_thinking_counts_and_survives_ctrl_c(models):
+@contextlib.contextmanager
+def chatting(*arguments):
+    """Gives the process, and a function that types a text and reads the screen up to a mark, or to anything."""
     ours, theirs = pty.openpty()
-    command = [PONDER, "chat", models / "mimic", "--stop", "$", "--max-model-len", "32768"]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, env={})
+    command = [PONDER, "chat", *arguments]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, bufsize=0, env={})
 
     def until(mark, typed=""):
-        process.stdin.write(typed.encode()), process.stdin.flush()
+        process.stdin.write(typed.encode())
         seen = b""
-        while mark not in seen:
+        while mark not in seen if mark else not seen:
             assert select.select([ours], [], [], 120)[0], seen
             seen += os.read(ours, 4096)
         return seen
 
-    screen = until(b"tok/s]", script("<think>hm</think>y\x1b") + "\n")
-    assert b"\x1b[2mh\x1b[0m" in screen and b"y\\x1b" in screen and b"[7 tokens, 4 reasoning, " in screen
-    until(b"maximum context length", "a" * 40000 + "\n")
-    until(b"tok/s]", "/clear\n" + script("again") + "\n")
-    process.stdin.write(b"~" * 30000 + b"\n"), process.stdin.flush()
-    while process.poll() is None and b"interrupted" not in screen:
-        if int(Path(f"/proc/{process.pid}/status").read_text().split("SigCgt:")[1].split()[0], 16) & 2:  # is it caught?
+    try:
+        until(b"> ")
+        yield process, until
+        process.stdin.close()
+        assert process.wait(120) == 0
+    finally:
+        process.kill(), os.close(ours), os.close(theirs)
+
+
+def test_chat_dims_the_thinking_counts_and_outlives_an_error(models):
+    with chatting(models / "mimic", "--stop", "$") as (_, until):
+        screen = until(b"tok/s]", script("<think>hm</think>y\x1b") + "\n")
+        assert b"\x1b[2mh\x1b[0m" in screen and b"y\\x1b" in screen and b"[7 tokens, 4 reasoning, " in screen
+        until(b"maximum context length", "a" * 40000 + "\n")
+        assert b"fine" in until(b"tok/s]", script("fine") + "\n")
+
+
+def test_ctrl_c_ends_the_reply_and_not_the_chat(models):
+    endless = ["--temperature", "0", "--frequency-penalty", "-2", "--presence-penalty", "-2"]
+    with chatting(models / "qwen3-far", *endless) as (process, until):
+        for _ in range(2):
+            until(None, "hello\n")
             process.send_signal(signal.SIGINT)
-            screen = until(b"interrupted")
-    until(b"fine", "/clear\n" + script("fine") + "\n")
-    process.stdin.close()
-    assert process.wait(120) == 0
-    os.close(ours), os.close(theirs)
+            until(b"interrupted]\r\n\x1b[0m> ")
 
 
 def test_tokenize_and_back(models):

@@ -123,7 +123,7 @@ static bool read_events(Client *c) {
         *hash = scramble(*hash + event->token) + float_bits(event->score.logprob) + event->finish;
         for (int i = 0; i < event->score.n_top; i++)
             *hash = scramble(*hash + event->score.top[i].id) + float_bits(event->score.top[i].value);
-        CHECK(event->finish != FINISH_ERROR, "%.*s", (int)event->text.length, event->text.data);
+        CHECK(event->finish < FINISH_ERROR, "%.*s", (int)event->text.length, event->text.data);
     }
     return false;
 }

@@ -1,0 +1,2 @@
+/* http.c: the fuzzer of request.c, started from seeds that are whole HTTP requests. */
+#include "request.c"
