@@ -900,7 +900,7 @@ enum { TRIAL_TOKENS = 36, TRIAL_STEPS = 3, TRIAL_VOCAB = 256 };
 // A model small enough to run in milliseconds, which still reaches the kernels that the real one will.
 static Design miniature_of(Design d) {
     Config *c = &d.config;
-    c->channels = c->hidden = 128, c->vocab = TRIAL_VOCAB;
+    c->channels = 128, c->hidden = 1024, c->vocab = TRIAL_VOCAB;
     c->heads /= c->kv_heads, c->kv_heads = 1;
     if (d.architecture.hybrid) c->value_heads /= c->key_heads, c->key_heads = 1;
     if (d.architecture.experts) c->n_experts = c->top_experts = 2, c->expert_hidden = 128;

@@ -161,6 +161,7 @@ struct Stream {
     Tokens enders;
     StopMatcher matcher;
     const Stop *stopped_by;
+    bool wary_of[256];  // the bytes that begin a stop or belong to a longer character
     Decoder decoder;
     EventKind decoding;  // the kind of text whose half character the decoder may hold
     Call call;
@@ -516,10 +517,12 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
         .markers = markers, .rules = *rules, .choice = choice, .budget_left = rules->thinking_budget};
     s->strip_space = decoder_start(markers->tokenizer, rules->fresh_text).strip_space;
     read_prompt(s, prompt);
+    memset(s->wary_of + 128, true, 128);
     for (int i = 0; i < markers->n_eos && !rules->ignore_eos; i++) PUSH(&s->enders, markers->eos[i]);
     for (int i = 0; i < rules->n_stop_ids; i++) PUSH(&s->enders, rules->stop_ids[i]);
     for (int i = 0; i < rules->n_stops; i++) {
         add_stop(&s->matcher, rules->stops[i]);
+        if (rules->stops[i].length) s->wary_of[(uint8_t)rules->stops[i].data[0]] = true;
         int id = special_token_spelt(s, rules->stops[i]);
         if (id >= 0) PUSH(&s->enders, id);  // S8
     }
@@ -530,6 +533,15 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
         add_stop(&s->call.value_ends, slice_of("\n</function>\n</tool_call>"));  // the model forgot the above
     if (rules->bare_calls) s->call.state = BEFORE_CALL;
     return s;
+}
+
+// Most tokens are ASCII that begins no stop, and follow nothing held. Matcher and decoder would pass them as
+// they are.
+static bool is_plain(const Stream *s, Slice bytes) {
+    bool wary =
+        !bytes.length | (s->matcher.held.length > 0) | (s->decoder.n_held > 0) | (s->stopped_by != NULL);
+    for (size_t i = 0; i < bytes.length && !wary; i++) wary = s->wary_of[(uint8_t)bytes.data[i]];
+    return !wary;
 }
 
 static void route_text(Stream *s, int id, Part part) {
@@ -549,7 +561,12 @@ static void route_text(Stream *s, int id, Part part) {
         bytes.data += skip, bytes.length -= skip;
     }
     if (part == PART_ANSWER && s->rules.tools) bytes = read_calls(s, id, bytes);
-    part == PART_THOUGHT &&separate ? say(s, EVENT_REASONING, bytes) : say_content(s, bytes);
+    EventKind kind = part == PART_THOUGHT && separate ? EVENT_REASONING : EVENT_CONTENT;
+    if (is_plain(s, bytes)) {
+        events_add(s->out, kind, s->choice, bytes);
+    } else {
+        kind == EVENT_REASONING ? say(s, kind, bytes) : say_content(s, bytes);
+    }
 }
 
 static Event *add_counted(Stream *s, EventKind kind, Slice text, int id) {

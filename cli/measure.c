@@ -121,6 +121,12 @@ static bool bench_model(Settings *s, Error *error) {
 
 enum { STREAM_TOKENS = 1 << 20 };
 
+// A token as common as it would be in prose, by Zipf's law: BPE numbers its tokens in the order of their use.
+static int random_token(const Tokenizer *t, uint64_t seed) {
+    double size = tokenizer_size(t), first = fmin(256, size / 2);  // below that are the single bytes
+    return (int)(first * pow(size / first, (double)(scramble(seed) >> 11) * 0x1p-53));
+}
+
 // Replays all the ids as replies of `length` tokens, so that every length does the same work, and returns the
 // seconds that took. The thinking stays in the text: each byte then meets the stop matcher.
 static double replay(const Markers *m, const int *ids, int length, const Slice *stops, int n_stops) {
@@ -151,10 +157,7 @@ static void bench_stream(const Settings *s, const Tokenizer *t) {
         {{0}}, {slice_of("</answer>")}, {slice_of("Question:"), slice_of("</s>"), slice_of("<|im_end|>")}};
     Markers markers = markers_find(t);
     int *ids = allocate(STREAM_TOKENS, sizeof *ids);
-    for (uint64_t i = 0, n = 0; n < STREAM_TOKENS; i++) {  // as in real text, low ids are the common ones
-        ids[n] = (int)(tokenizer_size(t) * pow((double)(scramble(i) >> 11) * 0x1p-53, 4));
-        n += !tokenizer_is_special(t, ids[n]) || i > 2 * STREAM_TOKENS;
-    }
+    for (int i = 0; i < STREAM_TOKENS; i++) ids[i] = random_token(t, i);
     double best[COUNT(lists)][COUNT(lengths)];
     for (int round = 0; round < 5; round++)  // in turns, so that a slow spell of the machine hits every row
         for (size_t k = 0; k < COUNT(lists); k++)
@@ -178,8 +181,7 @@ static bool bench_tokenizer(const Settings *s, const Tokenizer *t, double load_s
     bool ok = isatty(STDIN_FILENO) || read_stdin(&text, error);
     for (uint64_t i = 0, made_up = !text.length; made_up && i < STREAM_TOKENS;
          i++) {  // with no input, random words
-        Slice word =
-            tokenizer_bytes(t, (int)(tokenizer_size(t) * pow((double)(scramble(i) >> 11) * 0x1p-53, 4)));
+        Slice word = tokenizer_bytes(t, random_token(t, i));
         text_add(&text, word.data, utf8_valid_prefix(word.data, word.length));
     }
     double start = clock_seconds();

@@ -27,7 +27,7 @@ from tokenizers.decoders import DecodeStream
 
 def python_ns(tokenizer: Tokenizer, count: int, stops: list[str]) -> float:
     chance, size = random.Random(0), tokenizer.get_vocab_size()
-    ids = [int(size * chance.random() ** 4) for _ in range(count)]
+    ids = [int(256 * (size / 256) ** chance.random()) for _ in range(count)]  # as ponder draws them
     stream, tail, keep = DecodeStream(skip_special_tokens=True), "", max(map(len, stops), default=1)
     start = time.process_time()
     for id in ids:

@@ -118,7 +118,7 @@ HYBRID |= {"layer_types": ["linear_attention", "full_attention"]}
 BLOCKS = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 TRAINED = {"original_max_position_embeddings": 64}
-WIDE = {"hidden_size": 160, "intermediate_size": 200}
+WIDE = {"hidden_size": 160, "intermediate_size": 208}
 
 
 def compressed(**weights: Any) -> Json:

@@ -13,7 +13,7 @@ from serving import Server, check_logprobs
 
 EMULATED, MEASURE = ROOT / "build" / "ponder-emulated", ROOT / "build" / "emulated" / "measure"
 GOLDEN = sorted(path.parent.name for path in SHARED.glob("golden/*/expected.json"))
-SEEDED = [name for name, case in CASES.items() if not case.gap and case.config["intermediate_size"] % 16 == 0]
+SEEDED = [name for name, case in CASES.items() if not case.gap]
 SMALL_CARD = os.environ | {"PONDER_EMULATOR_MB": "160"}
 
 pytestmark = [
