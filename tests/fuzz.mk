@@ -10,10 +10,11 @@ FUZZ_CC       = clang -std=c11 -D_GNU_SOURCE -I. -pthread -march=$(ARCH) $(SANIT
 
 build/fuzz/%.o: %.c
 	@mkdir -p $(@D)
-	$(FUZZ_CC) $(if $(filter cpu.c lib/threads.c,$<),,-fsanitize=fuzzer-no-link) -MMD -c -o $@ $<
+	$(FUZZ_CC) -fsanitize=fuzzer-no-link -MMD -c -o $@ $<
 
-# An archive, so that a fuzzer may include a source file to reach its static functions.
-build/fuzz/ponder.a: $(SOURCES:%.c=build/fuzz/%.o)
+# An archive, so that a fuzzer may include a source file to reach its static functions. The kernels parse
+# nothing, and take clang many minutes to instrument.
+build/fuzz/ponder.a: $(patsubst %.c,build/fuzz/%.o,$(filter-out cpu.c,$(SOURCES))) build/release/cpu.o
 	rm -f $@ && $(AR) rcs $@ $^
 
 build/fuzz/%-fuzzer: build/fuzz/tests/fuzz/%.o build/fuzz/ponder.a
