@@ -40,4 +40,4 @@ test-kernels: $(KERNEL_SETS:%=test-kernels-%)
 test-heavy:: test-kernels
 
 bench: ponder
-	python3 tests/bench_peers.py $(BENCH)
+	$(PYTHON) tests/bench_peers.py $(BENCH)
