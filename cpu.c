@@ -287,19 +287,19 @@ static const float *unpack_row(Buffer *buffer, const Matrix *w, int row) {
     return out;
 }
 
-// Rounds the first GROUP of n values, so that the largest becomes 127. A NaN lives on in the scale.
+// Rotates and rounds the first GROUP of n values, so that the largest becomes 127. The rotation spreads a NaN
+// to them all, and it lives on in the scale.
 static void quantize(Group *out, const float *from, int n) {
-    Vec x[GROUP / LANES], top = {0}, sum = {0};
+    Vec x[GROUP / LANES], top = {0};
     UNROLL for (int i = 0; i < GROUP / LANES; i++) x[i] = load_some(from + i * LANES, n - i * LANES, 0);
     hadamard(x);
     UNROLL for (int i = 0; i < GROUP / LANES; i++) top = larger(larger(x[i], -x[i]), top);
     const float scale = largest_lane(top) / 127, inverse = isnormal(scale) ? 1 / scale : 0;
-    UNROLL for (int i = 0; i < GROUP / LANES; i++) {
-        const Vec rounded = x[i] * inverse + ROUNDER;
-        store_low_bytes((char *)out->quads + i * LANES, (Ints)rounded);
-        sum += rounded - ROUNDER;
-    }
-    out->scale = scale, out->offset = isnormal(scale) ? -QUAD_OFFSET * (int)sum_lanes(sum) : 0;
+    int32_t rounded[GROUP], sum = 0;
+    UNROLL for (int i = 0; i < GROUP / LANES; i++) store(rounded + i * LANES, x[i] * inverse + ROUNDER);
+    int8_t *bytes = (int8_t *)out->quads;
+    for (int i = 0; i < GROUP; i++) bytes[i] = (int8_t)rounded[i], sum += (int8_t)rounded[i];
+    out->scale = scale, out->offset = -QUAD_OFFSET * sum;
 }
 
 static void quantize_strip_task(void *context, int strip, int thread) {
@@ -708,7 +708,7 @@ static void store_in_cache(uint16_t *to, int stride, const float *x, int n) {
     for (int i = 0; i < n; i += LANES) {
         uint16_t halves[LANES];
         Vec v = load_some(x + i, n - i, 0);
-        store_f16(halves, -larger(-larger(v, splat(-65504)), splat(-65504)));  // clamped, as to_f16 does it
+        store_f16(halves, clamp(v, -65504, 65504));  // as to_f16 does
         for (int j = 0; j < MIN(LANES, n - i); j++) to[(i + j) * stride] = halves[j];
     }
 }

@@ -55,6 +55,12 @@ enum { QUAD_OFFSET = 0 };              // dot_quads wants this added to each byt
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return a * b + c; }
 
+// NaN where a is. Where only b is, either.
+INLINE Vec larger(Vec a, Vec b) {
+    for (int i = 0; i < LANES; i++) a[i] = b[i] > a[i] ? b[i] : a[i];
+    return a;
+}
+
 // The even lanes (0) or the odd ones (1): a's, then b's.
 INLINE Vec every_other(Vec a, Vec b, int odd) { return (Vec){a[odd], a[2 + odd], b[odd], b[2 + odd]}; }
 
@@ -96,6 +102,7 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 #define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+v"(v))
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(b, a); }
 INLINE Vec every_other(Vec a, Vec b, int odd) {
     const Ints even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
     return _mm512_permutex2var_ps(a, (__m512i)(even + odd), b);
@@ -136,6 +143,7 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {  // as for AVX2
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(b, a); }
 INLINE Vec every_other(Vec a, Vec b, int odd) {
     Vec mixed = odd ? _mm256_shuffle_ps(a, b, 0xdd) : _mm256_shuffle_ps(a, b, 0x88);
     return (Vec)_mm256_permute4x64_pd((__m256d)mixed, 0xd8);
@@ -164,6 +172,7 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
 INLINE Vec every_other(Vec a, Vec b, int odd) { return odd ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b); }
 INLINE Vec load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8(from)); }
 INLINE void store_f16(uint16_t *to, Vec v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
@@ -201,8 +210,7 @@ INLINE void store_some(float *to, int n, Vec v) {
     }
 }
 
-INLINE Vec choose(Ints mask, Vec yes, Vec no) { return (Vec)((mask & (Ints)yes) | (~mask & (Ints)no)); }
-INLINE Vec larger(Vec a, Vec b) { return choose(b > a, b, a); }  // a, if either is NaN
+INLINE Vec clamp(Vec v, float low, float high) { return -larger(-larger(v, splat(low)), splat(-high)); }
 
 INLINE Vec add_pairs(Vec a, Vec b) { return every_other(a, b, 0) + every_other(a, b, 1); }
 
@@ -230,24 +238,18 @@ INLINE float largest_lane(Vec v) {
 // Adding this to a small float rounds it to an integer, and leaves that in the sum's lowest bits.
 #define ROUNDER 0x1.8p23f
 
-INLINE void store_low_bytes(void *to, Ints v) {
-    typedef int8_t Bytes __attribute__((vector_size(LANES)));
-    const Bytes bytes = __builtin_convertvector(v, Bytes);
-    memcpy(to, &bytes, LANES);
-}
-
 // e^x = 2^n e^r, where n = round(x / ln 2) and |r| <= ln 2 / 2. NaN stays NaN. Below e^-64 the result is 0,
 // which keeps subnormal numbers, slow on many cores, out of what follows; above e^88 it stays there.
 INLINE Vec exponential(Vec x) {
     const float rounder = ROUNDER + 127;  // with the bias of an exponent
-    Ints vanishes = x < -64;
-    x = choose(x > 88, splat(88), choose(vanishes, splat(0), x));
+    const Ints vanishes = x < -64;
+    x = clamp(x, -64, 88);
     Vec biased = multiply_add(x, splat(1.44269504f), splat(rounder)), n = biased - rounder;
     Vec r = multiply_add(n, splat(2.12194440e-4f), multiply_add(n, splat(-0.693359375f), x));
     const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
     Vec series = splat(1 / 5040.f);
     UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
-    return choose(vanishes, splat(0), series * (Vec)(((Ints)biased & 0xff) << 23));
+    return series * (Vec)(((Ints)biased & 0xff & ~vanishes) << 23);
 }
 
 INLINE Vec sigmoid(Vec x) { return 1 / (1 + exponential(-x)); }

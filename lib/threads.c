@@ -22,6 +22,7 @@
 
 enum { MAX_THREADS = 512 };
 static const double SPIN_SECONDS = 200e-6;  // longer than the gaps within a step; then a thread sleeps
+static const double YIELD_SECONDS = 20e-6;  // after this, the thread that it waits for may need its core
 
 typedef struct {
     _Alignas(64) _Atomic uint64_t range;  // end << 32 | next: one addition claims an index
@@ -64,8 +65,14 @@ static void relax(void) {
 
 // Returns once the value is no longer `old`. Waking a thread takes longer than many a loop, so spin first.
 static void signal_wait(Signal *s, unsigned old) {
-    for (double start = clock_seconds(); clock_seconds() - start < SPIN_SECONDS; relax())
+    for (double start = clock_seconds(), waited = 0; waited < SPIN_SECONDS;
+         waited = clock_seconds() - start) {
         if (s->value != old) return;
+        if (waited < YIELD_SECONDS)
+            relax();
+        else
+            sched_yield();
+    }
     pthread_mutex_lock(&s->lock);
     s->sleepers++;
     while (s->value == old) pthread_cond_wait(&s->changed, &s->lock);

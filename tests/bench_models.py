@@ -72,7 +72,7 @@ def block(kind: str | float) -> bytes:
         return np.full(1024, kind, np.float32).tobytes()
     noise = np.random.default_rng(0).standard_normal((100003, 32)).clip(-4, 4)
     if kind == "Q8_0":
-        scales = np.full((len(noise), 1), 0.02 / 30, np.float16)
+        scales: np.ndarray = np.full((len(noise), 1), 0.02 / 30, np.float16)
         return np.hstack([scales.view(np.int8), np.rint(noise * 30).astype(np.int8)]).tobytes()
     dtype = {"F32": np.float32, "F16": np.float16, "BF16": BF16, "F8_E4M3": FP8}[kind]
     return (noise * (100 if dtype is FP8 else 0.02)).astype(dtype).tobytes()
