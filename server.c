@@ -203,7 +203,7 @@ static bool read_body_bytes(Connection *c, size_t count) {
         text_add(&c->body, c->buffer + c->start, n);
         c->start += n, c->body_counted += n;
         c->deadline = fmin(c->deadline + (double)n / 10000, clock_seconds() + c->server->options->timeout);
-        if ((c->server->body_bytes += n) > MAX_ALL_BODIES && c->body.length > MAX_HEAD)
+        if (atomic_fetch_add(&c->server->body_bytes, n) > MAX_ALL_BODIES && c->body.length > MAX_HEAD)
             return problem_set(&c->x.problem, 503, NULL,
                                "too many large requests are in progress. Try again shortly"),
                    false;

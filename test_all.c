@@ -117,7 +117,7 @@ TEST(matcher_on_every_chunking_of_6_and_pair_of_stops_of_3) {
 
 // ---- Whole streams ----------------------------------------------------------
 
-enum { MOST_TOKENS = 512, WORD = 256, END = 270, START, THINK, UNTHINK, CALL_BEGIN, CALL_END, NO_TEXT };
+enum { MOST_TOKENS = 40, WORD = 256, END = 270, START, THINK, UNTHINK, CALL_BEGIN, CALL_END, NO_TEXT };
 
 // A byte-fallback tokenizer: a token for each byte, some words from WORD on, and the tags from END on.
 static Markers open_markers(const char *extra_tags) {
@@ -215,7 +215,7 @@ static bool is_ender(const Markers *m, const Rules *r, int id) {
 
 // The bytes of the first n tokens: the thinking in parts[0] and the content in parts[1]. Returns the count.
 static int split_slowly(Text parts[2], const Markers *m, const Rules *r, Phase start, const int *ids, int n) {
-    int kinds[MOST_TOKENS];
+    int kinds[MOST_TOKENS] = {0};
     for (int i = 0; i < n; i++) kinds[i] = ids[i] == THINK ? OPEN : ids[i] == UNTHINK ? CLOSE : TEXT;
     int count = count_slowly(start, kinds, n), first = -1;
     for (int i = 0; i < n; i++) {
@@ -281,8 +281,8 @@ static void check_random_stream(const Markers *m, uint64_t seed) {
                                      {THINK, 'a', START, '\n'}};
     uint64_t number = seed;
     seed = scramble(seed);
-    int ids[40], stop_id = alphabet[random_below(&seed, COUNT(alphabet))],
-                 prompt = (int)random_below(&seed, 4);
+    int ids[MOST_TOKENS], stop_id = alphabet[random_below(&seed, COUNT(alphabet))],
+                          prompt = (int)random_below(&seed, 4);
     for (size_t i = 0; i < COUNT(ids); i++) {
         uint32_t kind = random_below(&seed, 10);
         ids[i] = kind < 5   ? alphabet[random_below(&seed, COUNT(alphabet))]

@@ -250,7 +250,7 @@ bool chat_encode(Tokens *ids, const Chat *chat, const cJSON *body, Problem *p) {
 static bool renders(const Chat *chat, const char *request, const char *expected) {
     cJSON *body = json_parse(request, strlen(request), &(Error){0});
     Text prompt = {0};
-    bool ok = chat_render(&prompt, chat, body, &(Problem){0}) && strstr(prompt.data, expected);
+    bool ok = chat_render(&prompt, chat, body, &(Problem){0}) && strstr(text_slice(&prompt).data, expected);
     text_free(&prompt);
     cJSON_Delete(body);
     return ok;

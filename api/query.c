@@ -17,7 +17,7 @@
 
 #include "api/api.h"
 
-enum { MAX_N = 128, MAX_TOOLS = 1024 };
+enum { MAX_N = 128, MAX_TOOLS = 1024, MAX_SCHEMA_WIDTH = 10000 };
 
 // ---- 1. Fields --------------------------------------------------------------
 
@@ -285,6 +285,14 @@ static void read_options(Query *q, Exchange *x) {
     read_reporting(q, x->service, x->body, &x->problem);
 }
 
+// The engine's thread looks up types in a tool's schema, so no part of one may take long to search.
+static bool is_too_wide(const cJSON *value) {
+    int width = 0;
+    for (const cJSON *member = value ? value->child : NULL; member; member = member->next)
+        if (++width > MAX_SCHEMA_WIDTH || is_too_wide(member)) return true;
+    return false;
+}
+
 // Returns the tools of which one must be called, if any. The caller frees that list.
 static cJSON *read_tools(Query *q, Exchange *x) {
     Problem *p = &x->problem;
@@ -296,8 +304,9 @@ static cJSON *read_tools(Query *q, Exchange *x) {
     if ((!required && strcmp(mode, "auto") && strcmp(mode, "none")) || (cJSON_IsObject(choice) && !named))
         problem_set(p, 400, "tool_choice",
                     "tool_choice must be none, auto, required, or an object with function.name");
-    if (cJSON_GetArraySize(tools) > MAX_TOOLS)
-        problem_set(p, 400, "tools", "tools takes up to %d tools", MAX_TOOLS);
+    if (cJSON_GetArraySize(tools) > MAX_TOOLS || is_too_wide(tools))
+        problem_set(p, 400, "tools", "tools takes up to %d tools, and no list or object of over %d members",
+                    MAX_TOOLS, MAX_SCHEMA_WIDTH);
     cJSON *wanted = required ? cJSON_CreateArray() : NULL;
     cJSON_ArrayForEach (tool, tools) {
         const char *name = json_string(json_get(tool, "function"), "name", "");
@@ -360,7 +369,7 @@ static bool read_prompt(Query *q, Exchange *x, const cJSON *prompt) {
     if (q->prompts.count == MAX_CHOICES)
         return refuse(p, "prompt", "prompt takes up to %d prompts", MAX_CHOICES);
     if (cJSON_IsArray(prompt)) return field_tokens(add_prompt(q), p, prompt, "prompt");
-    if (!cJSON_IsString(prompt))
+    if (!prompt || !cJSON_IsString(prompt))
         return refuse(p, "prompt", "prompt must be text, token ids, or a list of either");
     Error error;
     return tokenizer_encode(add_prompt(q), engine_tokenizer(x->service->engine), keep_bytes(q, prompt),

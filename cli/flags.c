@@ -219,7 +219,7 @@ static bool set_field(Settings *s, const Flag *flag, const char *text, Error *er
     if (!strcmp(name, "stop")) {
         if (!json_get(s->fields, name)) json_set(s->fields, name, cJSON_CreateArray());
         cJSON_AddItemToArray(json_get(s->fields, name), cJSON_CreateString(text));
-    } else if (!strcmp(name, "reasoning")) {
+    } else if (flag->value && !strcmp(name, "reasoning")) {
         int place = find_choice(flag->value, text, &(bool){0});
         if (place < 0) return fail(error, "takes %s, not %s", flag->value, text);
         if (place < 2) json_set(s->variables, "enable_thinking", cJSON_CreateBool(place == 0));
@@ -234,7 +234,8 @@ static bool set_flag(Settings *s, const Flag *flag, char *keys, const char *text
     void *member = (char *)s + flag->offset;
     double number = 0;
     bool is_last = false;
-    int place = flag->kind == CHOICE || flag->kind == LAST ? find_choice(flag->value, text, &is_last) : 0;
+    bool chosen = flag->value && (flag->kind == CHOICE || flag->kind == LAST);
+    int place = chosen ? find_choice(flag->value, text, &is_last) : 0;
     if (place < 0) return fail(error, "takes %s, not %s", flag->value, text);
     if (flag->most && !read_number(&number, flag, text, error)) return false;
     if (keys && flag->kind != OBJECT && flag->kind < NEEDLESS) return fail(error, "has no members");

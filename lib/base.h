@@ -41,7 +41,7 @@ __attribute__((returns_nonnull)) char *copy_string(const char *string);
     }
 #define PUSH(array, ...)                                                                        \
     do {                                                                                        \
-        if ((array)->count == (array)->room) {                                                  \
+        if (!(array)->items || (array)->count == (array)->room) {                               \
             (array)->room = 2 * (array)->room + 16;                                             \
             (array)->items = reallocate((array)->items, (array)->room, sizeof *(array)->items); \
         }                                                                                       \

@@ -95,14 +95,14 @@ def sampling(model: str) -> None:
         "a JSON schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
     }
     with Server(model, *THREADS) as server:
-        for name, fields in ({"": {}} | settings).items():
+        token_times(server, user("Hello"), max_tokens=2)
+        for name, fields in settings.items():
             before = [server.metric(part) for part in ("model_seconds_total", "sampling_seconds_total")]
             asked = {"max_tokens": 128, "ignore_eos": True, "reasoning_effort": "none", "seed": 1}
             token_times(server, user("Go on."), **asked, **fields)
             model_time = server.metric("model_seconds_total") - before[0]
             spent = server.metric("sampling_seconds_total") - before[1]
-            if name:
-                print(f"{name}: {1e6 * spent / 128:.0f} µs a token, {spent / model_time:.2%} of the model's time")
+            print(f"{name}: {1e6 * spent / 128:.0f} µs a token, {spent / model_time:.2%} of the model's time")
 
 
 if __name__ == "__main__":

@@ -3,12 +3,12 @@
 import itertools
 import json
 import math
+import runpy
 import subprocess
 import sys
 
 import jsonschema
 import openai
-
 import pytest
 from checkpoints import DATA, LAG, POISON, TOKEN_IDS
 from paths import SHARED, needs_shared
@@ -265,7 +265,8 @@ TOOLS = [
 ]
 FLIP = '<tool_call>\n{"name": "flip", "arguments": {}}\n</tool_call>'
 NOTE = '<tool_call>\n{"name": "note", "arguments": {"pin": "é"}}\n</tool_call>'
-XML_NOTE = "<tool_call>\n<function=note>\n<parameter=pin>\n0070\n</parameter>\n<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>"
+XML_NOTE = "<tool_call>\n<function=note>\n<parameter=pin>\n0070\n</parameter>\n"
+XML_NOTE += "<parameter=n>\n3\n</parameter>\n</function>\n</tool_call>"
 
 
 @pytest.mark.parametrize(
@@ -547,10 +548,7 @@ def test_nulls_unknown_fields_and_whole_floats_are_fine(mimic):
 def test_the_parrot_with_a_pasted_launch_line(tmp_path):
     tool = SHARED / "tools" / "checkpoints.py"
     subprocess.run([sys.executable, tool, "parrot", tmp_path], check=True)
-    code = "import json, pathlib, sys, checkpoints as c; print(json.dumps(c.Parrot(pathlib.Path(sys.argv[1])).messages(sys.argv[2])))"
-    messages = json.loads(
-        subprocess.check_output([sys.executable, "-B", "-c", code, tmp_path, THOUGHT], cwd=tool.parent)
-    )
+    messages = runpy.run_path(str(tool))["Parrot"](tmp_path).messages(THOUGHT)
     flags = "--reasoning-parser qwen3 --tool-call-parser qwen --log-requests --log-requests-level 3".split()
     with Server(tmp_path, *flags) as server:
         has(

@@ -8,7 +8,6 @@ import select
 import signal
 import subprocess
 
-
 import pytest
 from paths import PONDER
 from serving import Server

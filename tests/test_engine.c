@@ -71,7 +71,7 @@ TEST(sampler_draws_as_a_full_sort_would) {
                                 .min_p = trial / 12 % 2 ? 0 : 0.07f});
     }
     for (int i = 0; i < 7900; i++)
-        CHECK(fabs(quick_exp(-i / 100.0f) / exp(-i / 100.0f) - 1) < 1e-5, "exp(%g)", -i / 100.0);
+        CHECK(fabs(quick_exp(-i / 100.0f) / exp((double)(-i / 100.0f)) - 1) < 1e-5, "exp(%g)", -i / 100.0);
 }
 
 // ---- The scheduler ----------------------------------------------------------
@@ -116,6 +116,7 @@ static void write_script(Script *s, const Engine *e, uint64_t seed) {
 
 // Reads what has come. Returns true once the job has ended.
 static bool read_events(Client *c) {
+    if (!CHECK(c->job, "it was refused")) return true;
     while (job_wait(c->job, 0)) {
         const Event *event = job_next(c->job);
         if (!event) return true;

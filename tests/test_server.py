@@ -126,6 +126,32 @@ def test_a_malformed_request_is_told_why(mimic, data, status, cause):
     assert head.startswith(b"HTTP/1.1 %d " % status) and cause in json.loads(body)["error"]["message"]
 
 
+def cap_memory_and_time():
+    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
+    resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+
+
+@pytest.mark.heavy
+def test_requests_past_every_limit_are_refused_under_a_cap(models):
+    hello, wide = [{"role": "user", "content": "a"}], {str(i): 0 for i in range(1000000)}
+    excesses = [
+        ({"messages": hello * 100001}, "100000 messages"),
+        ({"messages": hello * 100000}, "maximum context length"),
+        ({"messages": [{"role": "user", "content": "a" * 30000000}]}, "maximum context length"),
+        ({"tools": [{"function": {"name": "f"}}] * 200000}, "1024 tools"),
+        ({"tools": [{"function": {"name": "f", "parameters": wide}}]}, "10000 members"),
+        ({"stop": ["a"] * 3000000}, "32 strings"),
+        ({"stop_token_ids": [1] * 3000000}, "256 ids"),
+        ({"logit_bias": wide}, "logit_bias"),
+        ({"chat_template_kwargs": wide}, "256 members"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"properties": wide}}}}, "schema"),
+        (wide | {"n": 1e300}, "128"),
+    ]
+    with Server(models / "mimic", "--kv-cache-memory-bytes", "64M", preexec_fn=cap_memory_and_time) as server:
+        for fields, limit in excesses:
+            assert limit in server.refusal("/v1/chat/completions", **{"messages": hello} | fields)["message"]
+
+
 def test_api_key(models):
     with Server(models / "mimic", "--api-key", "sesame") as server:
         with pytest.raises(openai.AuthenticationError):
