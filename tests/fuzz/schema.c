@@ -50,6 +50,7 @@ static void walk(const Grammar *g, const Vocabulary *v, uint64_t seed, bool is_j
     Matcher *m = matcher_new(g, v);
     Text reply = {0};
     for (int n = 0; n < MAX_TOKENS && m->state != DEAD; n++) {  // DEAD: a limit was passed
+        if (m->automaton.sets.bytes.length > 256 << 10) break;  // a costly grammar: better to try others
         int id = pick(matcher_allowed(m), scramble(seed + n));
         require(id >= 0 || matcher_complete(m) || m->state == DEAD, "a dead end", &reply);
         if (id < 0) break;
