@@ -4,9 +4,8 @@
  * arithmetic. The same kernels serve both. Each computes a tile of outputs in registers, and the tile is as
  * many tokens wide as there are tokens to hand.
  *
- * The same-bits rule: the order of the roundings that lead to an output depends on the model and on the
- * token's position, and on nothing else. Tiles, tasks and threads only choose which outputs are computed
- * together.
+ * The same-bits rule: the order of the roundings that lead to an output depends only on the model and the
+ * token's position. Tiles, tasks and threads choose nothing but which outputs are computed together.
  *
  *   1. Memory and tasks
  *   2. Rows              norms, softmax, the best few
@@ -19,8 +18,7 @@
  *   9. The backend
  *  10. The machine's limits
  *
- * lib/simd.h has the vectors, and lib/threads.h the pool. tests/plain.c has each operation as a bare formula.
- */
+ * lib/simd.h has the vectors, and lib/threads.h the pool. tests/plain.c has each operation as a formula. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -80,22 +78,25 @@ static void *cpu_allocate(Backend *b, size_t bytes) {
     void *data =
         mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (data == MAP_FAILED) return NULL;
-    madvise(data, bytes,
-            MADV_NOHUGEPAGE);  // or one token would make megabytes of each layer's cache resident
+    madvise(data, bytes, MADV_NOHUGEPAGE);  // or one token would take megabytes of each layer's cache
     PUSH(&((Cpu *)b)->mappings, (Buffer){data, bytes});
     return data;
 }
 
 // A tile's sums stay in registers only if its size is a constant. This compiles `call` once for each value of
 // the constant N up to TILE_TOKENS, and runs the one where N is n.
-#define WITH_CONSTANT_N(n, call)                                                             \
-    do {                                                                                     \
-        CASE(1, n, call)                                                                     \
-        CASE(2, n, call)                                                                     \
-        CASE(3, n, call)                                                                     \
-        CASE(4, n, call) CASE(5, n, call) CASE(6, n, call) CASE(7, n, call) CASE(8, n, call) \
+#define WITH_CONSTANT_N(n, call) \
+    do {                         \
+        IF_N(1, n, call);        \
+        IF_N(2, n, call);        \
+        IF_N(3, n, call);        \
+        IF_N(4, n, call);        \
+        IF_N(5, n, call);        \
+        IF_N(6, n, call);        \
+        IF_N(7, n, call);        \
+        IF_N(8, n, call);        \
     } while (0)
-#define CASE(value, n, call)                        \
+#define IF_N(value, n, call)                        \
     if ((value) <= TILE_TOKENS && (n) == (value)) { \
         enum { N = (value) };                       \
         (call);                                     \
@@ -150,9 +151,8 @@ static void norm_task(void *context, int i, int thread) {
     (void)thread;
     const Work *work = context;
     const Batch *batch = work->cpu->batch;
-    int from = work->pick == OUTPUT_ROWS   ? batch->outputs[i]
-               : work->pick == SOURCE_ROWS ? batch->sources[i]
-                                           : i;
+    const int from =
+        work->pick == SAME_ROWS ? i : (work->pick == OUTPUT_ROWS ? batch->outputs : batch->sources)[i];
     rms_norm(row_of(work->out, i), row_of(work->in, from), work->weights, work->in.width,
              work->cpu->backend.config.norm_epsilon);
 }
@@ -178,8 +178,10 @@ static void cpu_summarize(Backend *b, Rows logits) {
 
 // ---- 3. Weights -------------------------------------------------------------
 // Float weights stay in the checkpoint's file as they are, and are widened to float32 as they are used.
+//
 // Int8 weights are made at load, and their inputs are rounded to int8 too, so that one instruction does four
-// products in each lane. Both have a scale for each GROUP of columns.
+// products in each lane. Both have a scale for each GROUP of columns. One outlier would take all of a group's
+// precision, so weights and inputs first undergo the same rotation, which spreads it over the group.
 
 enum { GROUP = 128, QUADS = GROUP / 4 };
 
@@ -194,9 +196,9 @@ typedef struct {  // GROUP values of one row
     int32_t offset;  // cancels what QUAD_OFFSET adds to a dot product with these
 } Group;
 
-// Vector number `part` of the values at `from`. FP8 widens fastest at 1/256 of its value and in another
-// order, which lib/simd.h describes. It costs less to scale and `deal` the inputs to match than to put that
-// right.
+// Vector number `part` of the values at `from`. FP8 widens fastest to 1/256 of its value, and with the even
+// columns of each PAIR before the odd ones. Rather than put that right, we scale and deal the inputs to
+// match.
 INLINE Vec load_part(const char *from, int part, Type type) {
     if (type == FP8) return load_fp8(from, part);
     from += part * LANES * type_size(type);
@@ -253,7 +255,7 @@ static void dequantize(float *out, const Matrix *w, int row, int start, int n) {
     if (w->scales) apply_scales(out, out, w, row, start, n);
 }
 
-// The Hadamard transform of a group: it keeps lengths and dot products, and is its own inverse.
+// The rotation is the Hadamard transform: it keeps dot products, and is its own inverse.
 INLINE void hadamard(Vec x[GROUP / LANES]) {
     enum { HALF = GROUP / LANES / 2 };
     UNROLL for (int round = 0; round < __builtin_ctz(GROUP); round++) {
@@ -356,101 +358,103 @@ static void cpu_embed(Backend *b, Rows x, const Matrix *table) {
 
 enum {
     STRETCH = 1024,               // columns. A tile's inputs for so many stay in the first cache
-    PANEL = 8 * LANES,            // the most rows in a task. Widened, a stretch of them stays in the second
+    PANEL = 8 * LANES,            // the most rows in a task. A stretch of them stays in the second
     SUMS = PANEL + LANES,         // the width of sums[t], with room for a last tile that overhangs
     TILE_TOKENS = REGISTERS / 4,  // the largest N
-    MOST_ROWS = 8,                // the largest R
+    TILE_ROWS = REGISTERS / 4,    // the largest R
 };
 
-typedef struct {  // the operands of a column of tiles
+typedef struct {  // float weights, as stored or already widened
     Type type;
+    const char *data;
     int rows, cols;  // cols is a multiple of CHUNK
-    const char *weights;
-    size_t row_bytes;
-    const float *x;  // (N, x_stride)
-    size_t x_stride;
-    const float *next_x;  // the inputs after these, to fetch meanwhile
-    size_t next_stride;
-} Operands;
+} Block;
 
-INLINE void float_tile(float *sums, int step, const char *const *w, const float *x, size_t x_stride,
-                       const float *next_x, int start, int end, Type type, int R, int N) {
-    const int parts = type == FP8 ? 4 : 1;
-    Vec lanes[REGISTERS];  // (N, R)
+typedef struct {  // the rows of x that a tile reads
+    const float *x;
+    size_t stride;
+    const float *next;  // those of the tile after it, to fetch meanwhile
+    size_t next_stride;
+} Inputs;
+
+// sums[t][r * step] += the dot product of w[r] and x[t], over columns [start, end)
+INLINE void float_tile(float *sums, int step, const char *const *w, Inputs in, size_t start, size_t end,
+                       Type type, int R, int N) {
+    const int size = type_size(type), parts = type == FP8 ? 4 : 1;
+    Vec lanes[REGISTERS], weights[TILE_ROWS];  // (N, R), (R)
     UNROLL for (int i = 0; i < N * R; i++) lanes[i] = splat(0);
-    for (size_t c = start, size = type_size(type); c < (size_t)end; c += parts * LANES) {
-        if (type == F32) {
-            __builtin_prefetch(next_x + c, 0, 2);
+    for (size_t c = start; c < end; c += parts * LANES) {
+        if (type == F32) {  // then the weights are in the cache, and the inputs may not be
+            __builtin_prefetch(in.next + c, 0, 2);
         } else {
             UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(w[r] + c * size + AHEAD);
         }
         UNROLL for (int part = 0; part < parts; part++) {
-            Vec weights[MOST_ROWS];
             UNROLL for (int r = 0; r < R; r++) weights[r] = load_part(w[r] + c * size, part, type);
             UNROLL for (int t = 0; t < N; t++) {
-                Vec input = load(x + t * x_stride + c + part * LANES);
+                Vec input = load(in.x + t * in.stride + c + part * LANES), *sum = lanes + t * R;
                 KEEP_IN_REGISTER(input);
-                UNROLL for (int r = 0; r < R; r++) lanes[t * R + r] =
-                    multiply_add(weights[r], input, lanes[t * R + r]);
+                UNROLL for (int r = 0; r < R; r++) sum[r] = multiply_add(weights[r], input, sum[r]);
             }
         }
     }
-    sum_each(lanes, N * R);
     float totals[REGISTERS];
+    sum_each(lanes, N * R);
     UNROLL for (int i = 0; i < N * R; i += LANES) store(totals + i, lanes[i / LANES]);
     UNROLL for (int i = 0; i < N * R; i++) sums[i / R * SUMS + i % R * step] += totals[i];
 }
 
-// A tile's rows lie `step` apart, so that each runs on into a row of the next tile: a core reads R long
-// streams faster than it reads one.
-INLINE void float_tiles(float *sums, const Operands *o, Type type, int N) {
-    const int R = N == 1 ? TILE_TOKENS : N <= TILE_TOKENS / 2 ? 4 : 3, step = CEIL_DIV(o->rows, R);
+// A tile's rows lie `step` apart, so that each runs on into a row of the next tile. That makes R long
+// streams.
+INLINE void float_tiles(float *sums, Block block, Inputs in, Type type, int N) {
+    const int R = N == 1 ? TILE_ROWS : N <= TILE_TOKENS / 2 ? 4 : 3, step = CEIL_DIV(block.rows, R);
+    const size_t row_size = block.cols * type_size(type);
     for (int i = 0; i < step; i++) {
-        const char *w[MOST_ROWS];
-        UNROLL for (int r = 0; r < R; r++) w[r] = o->weights + MIN(i + r * step, o->rows - 1) * o->row_bytes;
-        const float *next_x = o->next_x + i % N * o->next_stride;
-        for (int c = 0; c < o->cols; c += STRETCH)
-            float_tile(sums + i, step, w, o->x, o->x_stride, next_x, c, MIN(c + STRETCH, o->cols), type, R,
-                       N);
+        const char *w[TILE_ROWS];
+        UNROLL for (int r = 0; r < R; r++) w[r] = block.data + MIN(i + r * step, block.rows - 1) * row_size;
+        const Inputs mine = {in.x, in.stride, .next = in.next + i % N * in.next_stride};
+        for (int c = 0; c < block.cols; c += STRETCH)
+            float_tile(sums + i, step, w, mine, c, MIN(c + STRETCH, block.cols), type, R, N);
     }
 }
 
-static void float_kernel(float *sums, const Operands *o, int n) {
-    if (o->type == F32) WITH_CONSTANT_N(n, float_tiles(sums, o, F32, N));
-    if (o->type == F16) WITH_CONSTANT_N(n, float_tiles(sums, o, F16, N));
-    if (o->type == BF16) WITH_CONSTANT_N(n, float_tiles(sums, o, BF16, N));
-    if (o->type == FP8) WITH_CONSTANT_N(n, float_tiles(sums, o, FP8, N));
+static void float_kernel(float *sums, Block block, Inputs in, int n_tokens) {
+    if (block.type == F32) WITH_CONSTANT_N(n_tokens, float_tiles(sums, block, in, F32, N));
+    if (block.type == F16) WITH_CONSTANT_N(n_tokens, float_tiles(sums, block, in, F16, N));
+    if (block.type == BF16) WITH_CONSTANT_N(n_tokens, float_tiles(sums, block, in, BF16, N));
+    if (block.type == FP8) WITH_CONSTANT_N(n_tokens, float_tiles(sums, block, in, FP8, N));
 }
 
-// For int8, in plain C: sums[t][r] += (the integer dot product of a group) * both its scales, group by group.
-// A tile is R strips by N tokens. Each lane is a row of its own, so no sum crosses lanes.
-INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t n_groups, int R, int N) {
-    for (size_t g = 0; g < n_groups; g++, w++, x++) {
-        Ints dots[REGISTERS];  // (N, R)
-        UNROLL for (int i = 0; i < N * R; i++) dots[i] = (Ints){0} + x[i / R * n_groups].offset;
-        _Pragma("GCC unroll 1") for (int q = 0; q < QUADS; q++) {
-            UNROLL for (int r = 0; r < R; r++)
-                __builtin_prefetch((const char *)&w[r * n_groups].quads[q] + AHEAD);
+// For int8, group by group: sums[t][r] += (the integer dot product) * both its scales. A tile is R strips by
+// N tokens, each `stride` groups long, of which it does n. Each lane is a row, so no sum crosses lanes.
+INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t stride, int n, int R, int N) {
+    for (int g = 0; g < n; g++, w++, x++) {
+        Ints dots[REGISTERS], weights[TILE_ROWS];  // (N, R), (R)
+        UNROLL for (int i = 0; i < N * R; i++) dots[i] = (Ints){0} + x[i / R * stride].offset;
+        DO_NOT_UNROLL for (int q = 0; q < QUADS; q++) {
+            UNROLL for (int r = 0; r < R; r++) {
+                weights[r] = w[r * stride].quads[q];
+                __builtin_prefetch((const char *)&w[r * stride].quads[q] + AHEAD);
+            }
             UNROLL for (int t = 0; t < N; t++) {
-                const Ints input = (Ints){0} + x[t * n_groups].quads[q];
-                UNROLL for (int r = 0; r < R; r++) dots[t * R + r] =
-                    dot_quads(dots[t * R + r], w[r * n_groups].quads[q], input);
+                Ints input = (Ints){0} + x[t * stride].quads[q], *dot = dots + t * R;
+                UNROLL for (int r = 0; r < R; r++) dot[r] = dot_quads(dot[r], weights[r], input);
             }
         }
         UNROLL for (int i = 0; i < N * R; i++) {
             float *sum = sums + i / R * SUMS + i % R * LANES;
-            Vec scales = w[i % R * n_groups].scales * x[i / R * n_groups].scale;
+            const Vec scales = w[i % R * stride].scales * x[i / R * stride].scale;
             store(sum, multiply_add(__builtin_convertvector(dots[i], Vec), scales, load(sum)));
         }
     }
 }
 
-INLINE void int8_tiles(float *sums, const WeightGroup *w, int strips, const Group *x, size_t n_groups,
+INLINE void int8_tiles(float *sums, const WeightGroup *w, int rows, const Group *x, size_t stride, int n,
                        int N) {
-    const int R = (N <= 2 ? 8 : N <= 6 ? 4 : 2) * REGISTERS / 32;
+    const int R = TILE_ROWS / (N <= 2 ? 1 : N <= 6 ? 2 : 4), strips = CEIL_DIV(rows, LANES);
     int s = 0;
-    for (; s + R <= strips; s += R) int8_tile(sums + s * LANES, w + s * n_groups, x, n_groups, R, N);
-    for (; s < strips; s++) int8_tile(sums + s * LANES, w + s * n_groups, x, n_groups, 1, N);
+    for (; s + R <= strips; s += R) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, R, N);
+    for (; s < strips; s++) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, 1, N);
 }
 
 // ---- 5. Products ------------------------------------------------------------
@@ -473,7 +477,12 @@ typedef struct {  // products that run as one loop
     Group *groups;  // `in` as int8, if a matrix wants it so
 } Matmul;
 
-// Where a matrix's scales cost least. If all the rows of a panel share theirs, it is on the inputs.
+typedef struct {  // some rows of a matrix
+    const Matrix *w;
+    int first, rows;
+} Panel;
+
+// Where a matrix's scales cost least. If all the rows of a panel share theirs, that is on the inputs.
 typedef enum { NO_SCALES, ON_INPUTS, ON_SUMS, ON_WEIGHTS } Scaling;
 
 static Scaling scaling_of(const Matrix *w) {
@@ -482,69 +491,76 @@ static Scaling scaling_of(const Matrix *w) {
     return w->block_rows % PANEL == 0 ? ON_INPUTS : ON_WEIGHTS;
 }
 
-// Copies n tokens' inputs to `staged`, in the form that those columns of w need, and with zeros after them.
-static void stage_inputs(Operands *o, float *staged, int n, const Matrix *w, int row, int start, int cols) {
+static Block widen_panel(float *room, Panel p, int start, int cols) {
+    const int width = ROUND_UP(cols, CHUNK);
+    for (int r = 0; r < p.rows; r++)
+        (scaling_of(p.w) == ON_WEIGHTS ? dequantize : widen)(room + r * width, p.w, p.first + r, start, cols);
+    return (Block){F32, (const char *)room, p.rows, width};
+}
+
+// Those columns of n rows of x: where they lie if that serves, else scaled, dealt and padded in `room`.
+static Inputs stage_inputs(float *room, const float *x, int n, Panel p, int start, int cols) {
+    const size_t stride = p.w->cols, width = ROUND_UP(cols, CHUNK);
+    const Scaling scaling = scaling_of(p.w);
+    x += start;
+    if (scaling == NO_SCALES && cols % CHUNK == 0) return (Inputs){x, stride, x + n * stride, stride};
     for (int t = 0; t < n; t++) {
-        float *to = staged + t * o->cols;
-        if (scaling_of(w) == ON_INPUTS)
-            apply_scales(to, o->x + t * o->x_stride, w, row, start, cols);
+        float *to = room + t * width;
+        if (scaling == ON_INPUTS)
+            apply_scales(to, x + t * stride, p.w, p.first, start, cols);
         else
-            memcpy(to, o->x + t * o->x_stride, cols * sizeof(float));
-        memset(to + cols, 0, (o->cols - cols) * sizeof(float));
-        if (w->type == FP8 && scaling_of(w) != ON_WEIGHTS) deal(to, cols);
+            memcpy(to, x + t * stride, cols * sizeof(float));
+        memset(to + cols, 0, (width - cols) * sizeof(float));
+        if (p.w->type == FP8 && scaling != ON_WEIGHTS) deal(to, cols);
     }
-    o->x = staged, o->x_stride = o->cols;
+    return (Inputs){room, width, x + n * stride, stride};
 }
 
 // A few tokens read the weights where they lie. For many, it pays to widen a stretch of the panel once.
-static void float_sums(float *sums, float *room, const Matrix *w, int row, int rows, const float *x,
-                       int count) {
-    const Scaling scaling = scaling_of(w);
+static void float_sums(float *sums, float *room, Panel p, const float *x, int count) {
+    const Matrix *w = p.w;
+    const Block stored = {w->type, (const char *)w->data + p.first * row_bytes(w), p.rows, w->cols};
     const int few = (w->type == FP8 ? 2 : 4) * TILE_TOKENS;
-    const bool in_place = count <= few && w->cols % CHUNK == 0 && scaling != ON_WEIGHTS;
-    const int length = in_place ? w->cols : STRETCH;
-    for (int start = 0; start < w->cols; start += length) {
-        const int cols = MIN(length, w->cols - start), whole = ROUND_UP(cols, CHUNK);
-        Operands o = {w->type,      rows,
-                      whole,        (const char *)w->data + row * row_bytes(w),
-                      row_bytes(w), .next_stride = w->cols};
-        if (!in_place) {
-            for (int r = 0; r < rows; r++)
-                (scaling == ON_WEIGHTS ? dequantize : widen)(room + r * whole, w, row + r, start, cols);
-            o.type = F32, o.weights = (const char *)room, o.row_bytes = whole * sizeof(float);
-        }
+    const bool in_place = count <= few && w->cols % CHUNK == 0 && scaling_of(w) != ON_WEIGHTS;
+    for (int start = 0, cols; start < w->cols; start += cols) {
+        cols = in_place ? w->cols : MIN(STRETCH, w->cols - start);
+        const Block block = in_place ? stored : widen_panel(room, p, start, cols);
         for (int t = 0; t < count; t += TILE_TOKENS) {
             const int n = MIN(TILE_TOKENS, count - t);
-            o.x = x + (size_t)t * w->cols + start, o.x_stride = w->cols, o.next_x = o.x + n * o.x_stride;
-            if (w->scales || cols < whole) stage_inputs(&o, room + PANEL * STRETCH, n, w, row, start, cols);
-            float_kernel(sums + t * SUMS, &o, n);
+            const Inputs in =
+                stage_inputs(room + PANEL * STRETCH, x + (size_t)t * w->cols, n, p, start, cols);
+            float_kernel(sums + t * SUMS, block, in, n);
         }
     }
-    for (int r = 0; r < rows && scaling == ON_SUMS; r++) {
-        const float scale = w->scales[(row + r) / w->block_rows] * gain(w);
+    for (int r = 0; r < p.rows && scaling_of(w) == ON_SUMS; r++) {
+        const float scale = w->scales[(p.first + r) / w->block_rows] * gain(w);
         for (int t = 0; t < count; t++) sums[t * SUMS + r] *= scale;
     }
 }
 
-static void int8_sums(float *sums, const Matrix *w, int row, int rows, const Group *x, int count) {
-    const size_t n_groups = CEIL_DIV(w->cols, GROUP);
-    const int most = count <= TILE_TOKENS ? TILE_TOKENS : MIN(6, TILE_TOKENS);
-    for (int t = 0; t < count; t += most)
-        WITH_CONSTANT_N(MIN(most, count - t),
-                        int8_tiles(sums + t * SUMS, strip_of(w, row), CEIL_DIV(rows, LANES), x + t * n_groups,
-                                   n_groups, N));
+// Many tokens go six at a time, which fills the registers best, through as many columns as the cache holds.
+static void int8_sums(float *sums, Panel p, const Group *x, int count) {
+    const int groups = CEIL_DIV(p.w->cols, GROUP), few = count <= TILE_TOKENS;
+    const int tokens = few ? count : MIN(6, TILE_TOKENS), length = few ? groups : 4 * STRETCH / GROUP;
+    for (int g = 0; g < groups; g += length)
+        for (int t = 0; t < count; t += tokens) {
+            const WeightGroup *w = strip_of(p.w, p.first) + g;
+            const int n = MIN(tokens, count - t), n_groups = MIN(length, groups - g);
+            WITH_CONSTANT_N(n,
+                            int8_tiles(sums + t * SUMS, w, p.rows, x + t * groups + g, groups, n_groups, N));
+        }
 }
 
-// sums (count, SUMS) = those rows of w times the product's inputs, plus the bias.
-static void panel_sums(float *sums, float *room, const Matmul *m, const Product *p, const Matrix *w, int row,
-                       int rows) {
-    memset(sums, 0, sizeof(float) * p->count * SUMS);
-    if (w->type == INT8)
-        int8_sums(sums, w, row, rows, m->groups + (size_t)p->first * CEIL_DIV(w->cols, GROUP), p->count);
+// sums (count, SUMS) = the panel times the product's inputs, plus the bias
+static void panel_sums(float *sums, float *room, Panel p, const Matmul *m, const Product *product) {
+    const int first = product->first, count = product->count;
+    memset(sums, 0, sizeof(float) * count * SUMS);
+    if (p.w->type == INT8)
+        int8_sums(sums, p, m->groups + (size_t)first * CEIL_DIV(p.w->cols, GROUP), count);
     else
-        float_sums(sums, room, w, row, rows, row_of(m->in, p->first), p->count);
-    for (int t = 0; t < p->count && w->bias; t++)
-        for (int r = 0; r < rows; r++) sums[t * SUMS + r] += w->bias[row + r];
+        float_sums(sums, room, p, row_of(m->in, first), count);
+    for (int t = 0; t < count && p.w->bias; t++)
+        for (int r = 0; r < p.rows; r++) sums[t * SUMS + r] += p.w->bias[p.first + r];
 }
 
 static void product_task(void *context, int task, int thread) {
@@ -554,9 +570,9 @@ static void product_task(void *context, int task, int thread) {
     const int row = (task - p->first_task) * m->panel, rows = MIN(m->panel, p->w->rows - row);
     const size_t floats = 2 * p->count * SUMS + PANEL * STRETCH + TILE_TOKENS * (p->w->cols + CHUNK);
     float *sums = reserve(&m->cpu->scratch[thread], floats * sizeof(float));
-    float *ups = sums + p->count * SUMS, *room = ups + p->count * SUMS;
-    panel_sums(sums, room, m, p, p->w, row, rows);
-    if (p->up) panel_sums(ups, room, m, p, p->up, row, rows);
+    float *ups = sums + p->count * SUMS, *room = ups + p->count * SUMS;  // for widened weights, then inputs
+    panel_sums(sums, room, (Panel){p->w, row, rows}, m, p);
+    if (p->up) panel_sums(ups, room, (Panel){p->up, row, rows}, m, p);
     for (int t = 0; t < p->count; t++)
         for (int r = 0; r < rows; r += LANES) {
             float *out = p->out + (size_t)t * m->out_width + row + r;
@@ -586,8 +602,8 @@ static void multiply(Matmul m) {
         m.groups = reserve(&m.cpu->quantized, sizeof(Group) * m.in.count * CEIL_DIV(m.in.width, GROUP));
         pool_run(pool, m.in.count, quantize_input_task, &m);
     }
-    for (m.panel = PANEL; m.panel > LANES && rows < 4 * pool_size(pool) * m.panel;)
-        m.panel /= 2;  // work for all
+    m.panel = PANEL;
+    while (m.panel > LANES && rows / m.panel < 4 * pool_size(pool)) m.panel /= 2;  // a few tasks for each
     for (Product *p = m.products; p < end; p++) {
         p->first_task = tasks;
         tasks += p->count ? CEIL_DIV(p->w->rows, m.panel) : 0;

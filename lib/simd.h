@@ -34,6 +34,7 @@ typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // or, in each la
 
 // A kernel is written once, and compiled anew for each constant that it is called with.
 #define INLINE static inline __attribute__((always_inline))
+#define DO_NOT_UNROLL _Pragma("GCC unroll 1")
 #ifdef __clang__
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else

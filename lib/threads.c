@@ -65,13 +65,13 @@ static void relax(void) {
 
 // Returns once the value is no longer `old`. Waking a thread takes longer than many a loop, so spin first.
 static void signal_wait(Signal *s, unsigned old) {
-    for (double start = clock_seconds(), waited = 0; waited < SPIN_SECONDS;
-         waited = clock_seconds() - start) {
+    const double start = clock_seconds();
+    for (;;) {
         if (s->value != old) return;
-        if (waited < YIELD_SECONDS)
-            relax();
-        else
-            sched_yield();
+        const double waited = clock_seconds() - start;
+        if (waited > SPIN_SECONDS) break;
+        if (waited > YIELD_SECONDS) sched_yield();
+        relax();
     }
     pthread_mutex_lock(&s->lock);
     s->sleepers++;

@@ -174,8 +174,9 @@ static void check_product(const char *what, Kind kind, Linear w, unsigned int8_p
 }
 
 TEST(products_are_right_in_every_format_and_shape) {
-    static const int shapes[][3] = {{1, 1, 2},    {3, 7, 10},    {37, 100, 21}, {53, 64, 92}, {133, 320, 15},
-                                    {17, 208, 7}, {9, 2624, 28}, {7, 96, 301}};  // rows, columns, tokens
+    static const int shapes[][3] = {
+        {1, 1, 2},    {3, 7, 10},    {37, 100, 21}, {53, 64, 92}, {133, 320, 15},
+        {17, 208, 7}, {5, 4224, 36}, {530, 128, 9}, {7, 96, 301}};  // rows, columns, tokens
     for (size_t f = 0; f < COUNT(FORMATS); f++) {
         for (size_t s = 0; s < COUNT(shapes); s++) {
             const int rows = shapes[s][0], cols = shapes[s][1];
