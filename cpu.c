@@ -795,78 +795,86 @@ static void mix(Mix m, int n_queries) { WITH_CONSTANT_N(n_queries, mix_tiles(&m,
 // Queries that read the same keys: all the heads of one group, for some consecutive tokens of a span.
 typedef struct {
     const Span *span;
-    int kv_head, first_token, n_queries;  // query i is head i % group of token first_token + i / group
+    int kv_head, first_token, n_queries, n_segments;
 } Bundle;
 
+// A partial is `width` floats: D weighted sums of values; padding; the largest score; the sum of the weights.
 typedef struct {
     Work work;
     const Config *config;
+    int group, width;
     ARRAY(Bundle) bundles;
-    int group, most_queries, most_segments;
-    int width;  // of a partial: D sums, not yet divided; padding; the largest score; the sum of the weights
+    int most_queries, most_segments;
     float *partials;  // (bundles, most_segments, most_queries, width), or NULL if each bundle makes its own
 } Attend;
 
-static int length_seen(const Attend *a, const Bundle *b, int i) {
-    return a->work.cpu->batch->tokens[b->first_token + i / a->group].position + 1;
+typedef struct {
+    const float *q;  // and after it the gate, if there is one
+    float *out;
+    int seen;  // positions
+} Query;
+
+static Query query_of(const Attend *a, const Bundle *b, int i) {
+    const int t = b->first_token + i / a->group, h = b->kv_head * a->group + i % a->group;
+    const float *q = row_of(a->work.in, t) + h * query_stride(a->config);
+    float *out = row_of(a->work.out, t) + h * a->config->head_size;
+    return (Query){q, out, a->work.cpu->batch->tokens[t].position + 1};
 }
 
-static const float *query_of(const Attend *a, const Bundle *b, int i) {
-    return row_of(a->work.in, b->first_token + i / a->group) +
-           (b->kv_head * a->group + i % a->group) * query_stride(a->config);
-}
+typedef struct {
+    const Bundle *bundle;
+    int start;                                // its first position
+    Page pages[2 * SEGMENT_PAGES + STREAMS];  // its keys, its values, and the next segment's first keys
+} Segment;
 
-// Adds the values at [from, to) of a segment, weighed by shares (n, SEGMENT), to n partials.
-static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Page *pages,
+// Adds the segment's values at [from, to), weighed by shares (n, SEGMENT), to n partials.
+static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Segment *s,
                        int from, int to) {
-    for (int end; from < to; from = end) {
-        const int page = from / PAGE_TOKENS, base = page * PAGE_TOKENS;
-        end = MIN(to, base + PAGE_TOKENS);
-        mix((Mix){partials, shares + base, a->width, SEGMENT, pages, SEGMENT_PAGES + page, from - base,
-                  end - base, a->config->head_size},
-            n);
+    Mix m = {partials, .out_stride = a->width, .weights_stride = SEGMENT, .pages = s->pages};
+    for (int base = from - from % PAGE_TOKENS; base < to; base += PAGE_TOKENS) {
+        m.weights = shares + base, m.page = SEGMENT_PAGES + base / PAGE_TOKENS,
+        m.width = a->config->head_size;
+        m.from = MAX(from - base, 0), m.to = MIN(to - base, PAGE_TOKENS);
+        if (m.from < m.to) mix(m, n);
     }
 }
 
-// The partials of queries [first, first + n) over the segment that begins at `start`. A position that a query
-// may not see is left out, not given a weight of 0: it may hold NaN.
-static void attend_tile(float *partials, float *room, const Attend *a, const Bundle *b, const Page *pages,
-                        int first, int n, int start) {
+// The partials of n queries, from `first` on. A position that a query may not see is left out, not given a
+// weight of 0: it may hold NaN.
+static void attend_tile(float *partials, float *room, const Attend *a, const Segment *s, int first, int n) {
     const int D = a->config->head_size;
-    float *scores = room, *queries = room + TILE_TOKENS * SEGMENT;
+    float *scores = room, *queries = room + TILE_TOKENS * SEGMENT, scale = 1 / sqrtf(D);
     int ends[TILE_TOKENS] = {0};
     for (int i = 0; i < n; i++) {
-        const float *q = query_of(a, b, first + i), scale = 1 / sqrtf(D);
-        for (int d = 0; d < D; d++) queries[i * D + d] = q[d] * scale;
-        ends[i] = MAX(0, MIN(SEGMENT, length_seen(a, b, first + i) - start));
+        const Query query = query_of(a, s->bundle, first + i);
+        for (int d = 0; d < D; d++) queries[i * D + d] = query.q[d] * scale;
+        ends[i] = MAX(0, MIN(SEGMENT, query.seen - s->start));
     }
     memset(scores, 0, sizeof(float) * n * SEGMENT);
     memset(partials, 0, sizeof(float) * n * a->width);
     for (int p = 0; p < ends[n - 1]; p += PAGE_TOKENS)
-        mix((Mix){scores + p, queries, SEGMENT, D, pages, p / PAGE_TOKENS, 0, D, PAGE_TOKENS}, n);
+        mix((Mix){scores + p, queries, SEGMENT, D, s->pages, p / PAGE_TOKENS, 0, D, PAGE_TOKENS}, n);
     for (int i = 0; i < n; i++) {
         float *row = scores + i * SEGMENT, *tail = partials + (i + 1) * a->width - 2;
         tail[0] = largest(row, ends[i]);
         tail[1] = sum_of_exponentials(row, row, ends[i], tail[0]);
     }
-    mix_values(partials, scores, n, a, pages, 0, ends[0]);  // what they all see; then the rest, one by one
+    mix_values(partials, scores, n, a, s, 0, ends[0]);  // what they all see; then the rest, one by one
     for (int i = 1; i < n; i++)
-        mix_values(partials + i * a->width, scores + i * SEGMENT, 1, a, pages, ends[0], ends[i]);
+        mix_values(partials + i * a->width, scores + i * SEGMENT, 1, a, s, ends[0], ends[i]);
 }
 
-static void attend_segment(float *partials, float *room, const Attend *a, const Bundle *b, int segment) {
+static void attend_segment(float *partials, float *room, const Attend *a, const Bundle *b, int number) {
     const Attention *w = a->work.weights;
-    const int last = length_seen(a, b, b->n_queries - 1) - 1;
-    Page
-        pages[2 * SEGMENT_PAGES + STREAMS];  // in the order of reading: keys, values, the next segment's keys
-    for (int i = 0; i < (int)COUNT(pages); i++) {
-        const int position = (segment + i / (2 * SEGMENT_PAGES)) * SEGMENT + i % SEGMENT_PAGES * PAGE_TOKENS;
-        pages[i] = (i / SEGMENT_PAGES == 1 ? w->values : w->keys) +
-                   page_offset(a->config, b->span, MIN(position, last), b->kv_head);
+    const int last = query_of(a, b, b->n_queries - 1).seen - 1;
+    Segment s = {b, .start = number * SEGMENT};
+    for (int i = 0; i < (int)COUNT(s.pages); i++) {
+        const int position = s.start + i / (2 * SEGMENT_PAGES) * SEGMENT + i % SEGMENT_PAGES * PAGE_TOKENS;
+        const Page cache = i / SEGMENT_PAGES == 1 ? w->values : w->keys;
+        s.pages[i] = cache + page_offset(a->config, b->span, MIN(position, last), b->kv_head);
     }
     for (int i = 0; i < b->n_queries; i += TILE_TOKENS)
-        attend_tile(partials + i * a->width, room, a, b, pages, i, MIN(TILE_TOKENS, b->n_queries - i),
-                    segment * SEGMENT);
+        attend_tile(partials + i * a->width, room, a, &s, i, MIN(TILE_TOKENS, b->n_queries - i));
 }
 
 static void merge_partial(float *total, const float *next, int width) {
@@ -875,6 +883,14 @@ static void merge_partial(float *total, const float *next, int width) {
     for (int d = 0; d < width; d += LANES)
         store(total + d, load(total + d) * old_share + load(next + d) * new_share);
     total[width - 2] = top;
+}
+
+static void finish_query(Query query, const float *total, const Attend *a) {
+    for (int d = 0, D = a->config->head_size; d < D; d += LANES) {
+        Vec v = load(total + d) * (1 / total[a->width - 1]);
+        if (a->config->gated_attention) v *= sigmoid(load_some(query.q + D + d, D - d, 0));
+        store_some(query.out + d, D - d, v);
+    }
 }
 
 // Room for two segments' partials, then for a tile's scores and queries.
@@ -887,9 +903,8 @@ static void segment_task(void *context, int task, int thread) {
     const Attend *a = context;
     const Bundle *b = &a->bundles.items[task / a->most_segments];
     const int segment = task % a->most_segments;
-    if (segment * SEGMENT < length_seen(a, b, b->n_queries - 1))
-        attend_segment(a->partials + (size_t)task * a->most_queries * a->width, attention_room(a, thread), a,
-                       b, segment);
+    float *partials = a->partials + (size_t)task * a->most_queries * a->width;
+    if (segment < b->n_segments) attend_segment(partials, attention_room(a, thread), a, b, segment);
 }
 
 static void bundle_task(void *context, int task, int thread) {
@@ -897,43 +912,35 @@ static void bundle_task(void *context, int task, int thread) {
     const Bundle *b = &a->bundles.items[task];
     const size_t size = a->most_queries * a->width;
     float *totals = attention_room(a, thread);
-    for (int s = 0; s * SEGMENT < length_seen(a, b, b->n_queries - 1); s++) {
+    for (int s = 0; s < b->n_segments; s++) {
         float *partials = a->partials ? a->partials + (task * a->most_segments + s) * size : totals + size;
         if (!a->partials) attend_segment(partials, totals + 2 * size, a, b, s);
         if (s == 0) memcpy(totals, partials, sizeof(float) * b->n_queries * a->width);
         for (int i = 0; i < b->n_queries && s > 0; i++)
-            if (s * SEGMENT < length_seen(a, b, i))
+            if (s * SEGMENT < query_of(a, b, i).seen)
                 merge_partial(totals + i * a->width, partials + i * a->width, a->width);
     }
-    for (int i = 0, D = a->config->head_size; i < b->n_queries; i++) {
-        const float *total = totals + i * a->width, *gate = query_of(a, b, i) + D;
-        float *out =
-            row_of(a->work.out, b->first_token + i / a->group) + (b->kv_head * a->group + i % a->group) * D;
-        for (int d = 0; d < D; d += LANES) {
-            Vec v = load(total + d) * (1 / total[a->width - 1]);
-            store_some(out + d, D - d,
-                       a->config->gated_attention ? v * sigmoid(load_some(gate + d, D - d, 0)) : v);
-        }
+    for (int i = 0; i < b->n_queries; i++) finish_query(query_of(a, b, i), totals + i * a->width, a);
+}
+
+static void add_bundles(Attend *a, const Span *span, int kv_head) {
+    const Token *tokens = a->work.cpu->batch->tokens;
+    for (int t = span->first, end = t + span->count, n; t < end; t += n) {
+        n = MIN(CEIL_DIV(BUNDLE_QUERIES, a->group), end - t);
+        const Bundle bundle = {span, kv_head, t, n * a->group, tokens[t + n - 1].position / SEGMENT + 1};
+        a->most_queries = MAX(a->most_queries, bundle.n_queries);
+        a->most_segments = MAX(a->most_segments, bundle.n_segments);
+        PUSH(&a->bundles, bundle);
     }
 }
 
 static void cpu_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
     Cpu *cpu = (Cpu *)b;
     const Config *c = &b->config;
-    Attend a = {{cpu, out, qkv, .weights = w},
-                c,
-                .group = c->heads / c->kv_heads,
-                .width = ROUND_UP(c->head_size, PAIR) + LANES};
-    const int tokens = CEIL_DIV(BUNDLE_QUERIES, a.group);
+    const Work work = {cpu, out, qkv, .weights = w};
+    Attend a = {work, c, c->heads / c->kv_heads, .width = ROUND_UP(c->head_size, PAIR) + LANES};
     for (int g = 0; g < c->kv_heads; g++)
-        for (const Span *span = cpu->batch->spans; span < cpu->batch->spans + cpu->batch->n_spans; span++)
-            for (int t = 0; t < span->count; t += tokens) {
-                Bundle bundle = {span, g, span->first + t, MIN(tokens, span->count - t) * a.group};
-                a.most_queries = MAX(a.most_queries, bundle.n_queries);
-                a.most_segments =
-                    MAX(a.most_segments, CEIL_DIV(length_seen(&a, &bundle, bundle.n_queries - 1), SEGMENT));
-                PUSH(&a.bundles, bundle);
-            }
+        for (int s = 0; s < cpu->batch->n_spans; s++) add_bundles(&a, &cpu->batch->spans[s], g);
     if (out.count <= 8 && a.most_segments > 1) {  // too few bundles to keep the threads busy
         const int tasks = a.bundles.count * a.most_segments;
         a.partials = reserve(&cpu->partials, sizeof(float) * tasks * a.most_queries * a.width);
@@ -969,8 +976,8 @@ static void convolve_task(void *context, int task, int thread) {
     for (int t = span->first; t < span->first + span->count; t++) {
         float sums[CONV_CHANNELS] = {0};
         for (int j = 0; j <= past; j++) {
-            const float *tap = w->conv + j * M + channel,
-                        *input = conv_input(work, span, t - past + j, channel);
+            const float *tap = w->conv + j * M + channel;
+            const float *input = conv_input(work, span, t - past + j, channel);
             for (int i = 0; i < n; i++) sums[i] += tap[i] * input[i];
         }
         for (int i = 0; i < n; i += LANES)
@@ -1001,13 +1008,14 @@ static Delta delta_of(const Work *work, int t, int h) {
     const float *mixed = row_of(work->in, t), *q = mixed + h / (Hv / Hk) * Dk, *k = q + Hk * Dk;
     const float *z = row_of(work->extra, t) + work->in.width, *a = z + Hv * Dv, *b = a + Hv;
     const float dt = a[h] + w->dt_bias[h], softplus = dt > 20 ? dt : log1pf(expf(dt));
-    return (Delta){q,
-                   k,
-                   mixed + 2 * Hk * Dk + h * Dv,
-                   z + h * Dv,
+    return (Delta){.q = q,
+                   .k = k,
+                   .v = mixed + 2 * Hk * Dk + h * Dv,
+                   .z = z + h * Dv,
                    .q_scale = 1 / sqrtf((sum_of_squares(q, Dk) + 1e-6f) * Dk),
                    .k_scale = 1 / sqrtf(sum_of_squares(k, Dk) + 1e-6f),
-                   .decay = expf(-expf(w->a_log[h]) * softplus),
+                   .decay = exponential(splat(-expf(w->a_log[h]) * softplus))[0],  // never subnormal
+
                    .beta = 1 / (1 + expf(-b[h]))};
 }
 
@@ -1015,8 +1023,8 @@ static Delta delta_of(const Work *work, int t, int h) {
 static void delta_step(float *o, Vec (*S)[STATE_VECTORS], Delta d, int Dk, int column, int n) {
     Vec recalled[STATE_VECTORS] = {0}, change[STATE_VECTORS], sums[STATE_VECTORS] = {0};
     for (int i = 0; i < Dk; i++) {
-        UNROLL for (int j = 0; j < STATE_VECTORS; j++) recalled[j] =
-            multiply_add(splat(d.k[i]), S[i][j], recalled[j]);
+        const Vec k = splat(d.k[i]);
+        UNROLL for (int j = 0; j < STATE_VECTORS; j++) recalled[j] = multiply_add(k, S[i][j], recalled[j]);
     }
     UNROLL for (int j = 0; j < STATE_VECTORS; j++) {
         Vec v = load_some(d.v + column + j * LANES, n - j * LANES, 0);
@@ -1066,9 +1074,10 @@ static void delta_task(void *context, int task, int thread) {
     for (int i = 0; i < span->count; i++) {
         float *o = row_of(work->out, span->first + i) + h * Dv;
         rms_norm(o, o, w->norm, Dv, c->norm_epsilon);
-        for (int j = 0; j < Dv; j += LANES)
-            store_some(o + j, Dv - j,
-                       load_some(o + j, Dv - j, 0) * silu(load_some(deltas[i].z + j, Dv - j, 0)));
+        for (int j = 0; j < Dv; j += LANES) {
+            const Vec gate = silu(load_some(deltas[i].z + j, Dv - j, 0));
+            store_some(o + j, Dv - j, load_some(o + j, Dv - j, 0) * gate);
+        }
     }
 }
 
