@@ -136,7 +136,7 @@ build/coverage/test_all: $(TESTED:%.c=build/coverage/%.o)
 coverage: build/coverage/ponder build/coverage/test_all build/fixtures/made
 	find build/coverage -name '*.gcda' -delete
 	build/coverage/test_all
-	PONDER=$(abspath $<) $(PYTHON) -m pytest -m "not heavy"
+	PONDER=$(abspath $<) $(PYTHON) -m pytest -m "not heavy" -k "not failed_write"  # which fails gcov's too
 	$(PYTHON) tests/report_coverage.py build/coverage
 
 # ---- Benchmarks of serving. `make bench`, against llama.cpp, is in tests/kernels.mk ----

@@ -113,7 +113,8 @@ typedef struct {
     Text line, request_line, headers[N_HEADERS], body;
     size_t head_left, body_counted;
     const char *method;
-    bool is_http_1_1, keep_open, origin_allowed, head_sent, gone;
+    bool is_http_1_1, keep_open, origin_allowed, head_sent;
+    atomic_bool gone;
 } Connection;
 
 static const char *header(const Connection *c, int which) { return text_slice(&c->headers[which]).data; }
@@ -321,8 +322,9 @@ static bool flush_stream(Exchange *x) { return send_chunk((Connection *)x, false
 
 static bool client_left(void *exchange) {
     char byte;
-    ssize_t n = recv(((const Connection *)exchange)->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-    return n == 0 || (n < 0 && errno != EAGAIN && errno != EINTR);
+    Connection *c = exchange;
+    ssize_t n = recv(c->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
+    return c->gone || n == 0 || (n < 0 && errno != EAGAIN && errno != EINTR);
 }
 
 static void log_problem(const Connection *c) {

@@ -160,6 +160,7 @@ struct Stream {
     bool skip_newlines, strip_space;
     Tokens enders;
     StopMatcher matcher;
+    bool armed;  // a stop may end the reply now
     const Stop *stopped_by;
     bool wary_of[256];  // the bytes that begin a stop or belong to a longer character
     Decoder decoder;
@@ -174,8 +175,7 @@ static void claim_text(Stream *s, size_t start) {
     Events *out = s->out;
     if (out->text.length == start) return;
     Event *last = out->list.count ? &out->list.items[out->list.count - 1] : NULL;
-    if (!last || last->kind != s->decoding || last->choice != s->choice)
-        last = events_add(out, s->decoding, s->choice, (Slice){0});
+    if (!last || last->kind != s->decoding) last = events_add(out, s->decoding, s->choice, (Slice){0});
     last->text.length += out->text.length - start;
 }
 
@@ -196,7 +196,7 @@ static void say(Stream *s, EventKind kind, Slice bytes) {
 // Only content meets the stop strings (S4): a stop inside the thinking would leave no answer.
 static void say_content(Stream *s, Slice bytes) {
     if (s->stopped_by) return;
-    Released r = match_stops(&s->matcher, bytes, s->n_tokens > s->rules.min_tokens, s->rules.include_stop);
+    Released r = match_stops(&s->matcher, bytes, s->armed, s->rules.include_stop);
     say(s, EVENT_CONTENT, r.earlier);
     say(s, EVENT_CONTENT, r.now);
     s->stopped_by = r.stop;
@@ -518,13 +518,16 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
     s->strip_space = decoder_start(markers->tokenizer, rules->fresh_text).strip_space;
     read_prompt(s, prompt);
     memset(s->wary_of + 128, true, 128);
-    for (int i = 0; i < markers->n_eos && !rules->ignore_eos; i++) PUSH(&s->enders, markers->eos[i]);
-    for (int i = 0; i < rules->n_stop_ids; i++) PUSH(&s->enders, rules->stop_ids[i]);
+    int *enders = s->enders.items =
+        allocate(markers->n_eos + rules->n_stop_ids + rules->n_stops, sizeof(int));
+    for (int i = 0; i < markers->n_eos && !rules->ignore_eos; i++)
+        enders[s->enders.count++] = markers->eos[i];
+    for (int i = 0; i < rules->n_stop_ids; i++) enders[s->enders.count++] = rules->stop_ids[i];
     for (int i = 0; i < rules->n_stops; i++) {
         add_stop(&s->matcher, rules->stops[i]);
         if (rules->stops[i].length) s->wary_of[(uint8_t)rules->stops[i].data[0]] = true;
         int id = special_token_spelt(s, rules->stops[i]);
-        if (id >= 0) PUSH(&s->enders, id);  // S8
+        if (id >= 0) enders[s->enders.count++] = id;  // S8
     }
     if (!rules->tools) return s;
     add_stop(&s->call.value_ends, slice_of("\n</parameter>"));
@@ -581,7 +584,7 @@ static void add_finish(Stream *s, int ender) {
     const Markers *m = s->markers;
     bool natural = has_its_call(s) && ender < 0;
     for (int i = 0; i < m->n_eos && !s->rules.ignore_eos; i++) natural |= ender == m->eos[i];
-    Slice stop = s->stopped_by && ender < 0 ? s->stopped_by->text : (Slice){0};
+    Slice stop = s->stopped_by ? s->stopped_by->text : (Slice){0};
     for (int i = 0; i < s->rules.n_stops && ender >= 0 && !natural; i++)
         if (special_token_spelt(s, s->rules.stops[i]) == ender) stop = s->rules.stops[i];
     add_counted(s, EVENT_FINISH, stop, ender)->finish =
@@ -602,14 +605,16 @@ Event *stream_push(Events *out, Stream *s, int id) {
     Part part = count_token(&s->counter, tag);
     bool ender = false;
     for (int i = 0; i < s->enders.count; i++) ender |= id == s->enders.items[i];
-    if (ender) s->rules.min_tokens = s->n_tokens;  // so that no stop string cuts an included stop token
+    bool late_enough = s->n_tokens > s->rules.min_tokens;
+    s->armed = late_enough && !ender;  // no stop string cuts the text of an included stop token
     if (!ender || s->rules.include_stop) route_text(s, id, part);
+    s->armed = late_enough;
 
     bool finished = ender || s->stopped_by || has_its_call(s) || s->n_tokens >= s->rules.max_tokens;
     if (finished && s->rules.tools) finish_calls(s, !ender);
     if (finished) end_content(s);
     add_counted(s, EVENT_TOKEN, (Slice){0}, id)->is_reasoning = part != PART_ANSWER;
-    if (finished) add_finish(s, ender ? id : -1);
+    if (finished) add_finish(s, ender && !s->stopped_by ? id : -1);
     return &out->list.items[out->list.count - 1 - finished];
 }
 

@@ -347,7 +347,10 @@ TEST(budget_forces_the_closing_tag) {
         CHECK(n == cases[i].n_free, "%s: forced after %d", cases[i].why, n);
         stream_close(s), events_free(&events);
     }
-    CHECK(halved.think_open < 0, "a thought that cannot be closed must not open");
+    Stream *s = stream_open(&halved, &(Rules){.max_tokens = 1}, &(Tokens){(int[]){THINK}, 1, 0}, 0);
+    CHECK(stream_phase(s) == UNDECIDED && stream_forced_token(s) < 0,
+          "a thought that cannot be closed must not open");
+    stream_close(s);
     tokenizer_close((Tokenizer *)m.tokenizer), tokenizer_close((Tokenizer *)halved.tokenizer);
 }
 
@@ -383,6 +386,8 @@ static const CallCase call_cases[] = {
     {"tags inside a string", TAGGED("{\"name\":\"f\",\"arguments\":{\"s\":\"<tool_call></tool_call>\"}}"), "", "[f]{\"s\":\"<tool_call></tool_call>\"}", 0, 0},
     {"a missing brace", TAGGED("{\"name\":\"f\",\"arguments\":{\"n\":1}"), "", "[f]{\"n\":1}", 0, 0},
     {"a missing tag", "<tool_call>{\"name\":\"f\",\"arguments\":{\"n\":1}", "", "[f]{\"n\":1}", 0, 0},
+    {"the only call, ended by EOS", "<tool_call>{\"name\":\"g\"", "", "[g]{}", 0, 1},
+    {"other members, and two before the name", TAGGED("{\"name\":1,\"arguments\":{\"n\":1},\"arguments\":{},\"name\":\"f\"} {\"name\":\"g\",\"id\":{}}"), "", "[f]{\"n\":1}[g]{}", 0, 0},
     {"a call inside the thinking", "<think>a coin" TAGGED("{\"name\":\"g\"}"), "", "[g]{}", 0, 0},
     {"no name: nothing is lost", TAGGED("{\"name\": \"\", \"a\": 1]}"), TAGGED("{\"name\": \"\", \"a\": 1]}"), "", 0, 0},
     {"prose in the tags", TAGGED("; no"), TAGGED("; no"), "", 0, 0},
@@ -403,6 +408,7 @@ static const CallCase call_cases[] = {
 
     {"Llama", "<|start|>{\"name\": \"f\", \"parameters\": {\"n\": 1}}", "", "[f]{\"n\": 1}", 1, 0},
     {"two of them", "{\"type\":\"function\",\"name\":\"g\"}; {\"parameters\":{},\"name\":\"f\"} ok", "ok", "[g]{}[f]{}", 1, 0},
+    {"the only call ends inside a token", "{\"name\":\"g\"@", "", "[g]{}", 1, 1},
     {"an answer in JSON", "{\"name\": \"Ada\", \"age\": 3}", "{\"name\": \"Ada\", \"age\": 3}", "", 1, 0},
     {"another", "{\"age\": 3, \"name\": \"f\"}", "{\"age\": 3, \"name\": \"f\"}", "", 1, 0},
     {"an empty one", "{}{\"name\":\"f\"}", "{}{\"name\":\"f\"}", "", 1, 0},
@@ -415,6 +421,8 @@ static void check_call_case(const Markers *m, const cJSON *tools, const CallCase
     Tokens ids = {0};
     uint64_t seed = 0;
     tokenizer_encode(&ids, m->tokenizer, slice_of(c->written), false, &(Error){0});
+    for (int i = 0; i < ids.count; i++)
+        if (ids.items[i] == '@') ids.items[i] = WORD + 12;  // the one token }}
     PUSH(&ids, END);
     for (int most = 1; most <= ids.count; most++) {
         Rules rules = {.max_tokens = most,
@@ -455,6 +463,7 @@ TEST(calls_that_meet_a_stop_or_are_broken_finish_as_a_stop) {
         {"xy" TAGGED("{\"name\":\"f\",\"arguments\":{\"s\":\"xyz\"}}") "z xyz!", "xyz ",
          "[f]{\"s\":\"xyz\"}"},
         {TAGGED("{\"xyz\": 1} x"), "<tool_call>\n{\"", ""},
+        {"<tool_call>{\"xyz<|end|>", "<tool_call>{\"", ""},
     };
     Markers m = open_markers("</think>");
     cJSON *tools = json_parse(tools_json, strlen(tools_json), &(Error){0});

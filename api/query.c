@@ -452,9 +452,12 @@ static bool wait_flushing(Query *q, Exchange *x) {
 }
 
 const Event *query_next(Query *q, Exchange *x) {
-    const Event *e = !x->streaming || wait_flushing(q, x) ? job_next(q->job) : NULL;
-    if (!e) return NULL;
-    account_for(q, e);
+    bool heard = !x->streaming || wait_flushing(q, x);
+    const Event *e;
+    do {  // a client that has left is told nothing, but its tokens are still counted
+        if (!(e = job_next(q->job))) return NULL;
+        account_for(q, e);
+    } while (!heard);
     if (x->service->log_level > 1 && e->kind < EVENT_TOKEN)
         text_add(&q->transcript, e->text.data, e->text.length);
     if (e->kind != EVENT_FINISH || e->finish < FINISH_ABANDONED) return e;

@@ -72,9 +72,10 @@ def turns(model: str) -> None:
 
 
 def speculation(model: str) -> None:
+    misspelt = PASSAGE.replace("weather", "wether").replace("letters", "leters")
     tasks = {
         "copy": f"Repeat this text exactly:\n\n{PASSAGE}",
-        "edit": f"Fix the spelling mistakes in this text:\n\n{PASSAGE.replace('weather', 'wether').replace('letters', 'leters')}",
+        "edit": f"Fix the spelling mistakes in this text:\n\n{misspelt}",
         "free": "Write a short story about a fox.",
     }
     with Server(model, *THREADS) as plain, Server(model, *THREADS, "--speculate", "ngram") as guessing:
