@@ -130,7 +130,7 @@ static int run_command(const Command *c, char **arguments) {
     }
     if (ok && (fflush(stdout) || ferror(stdout)))
         ok = fail(&error, "cannot write the output: %s", strerror(errno));
-    if (!ok) fprintf(stderr, "ponder: %s\n", error.message);
+    if (!ok) show_error(&error);
     settings_free(&settings);
     return ok ? 0 : understood ? 1 : 2;
 }

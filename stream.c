@@ -543,7 +543,7 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
 static bool is_plain(const Stream *s, Slice bytes) {
     bool wary =
         !bytes.length | (s->matcher.held.length > 0) | (s->decoder.n_held > 0) | (s->stopped_by != NULL);
-    for (size_t i = 0; i < bytes.length && !wary; i++) wary = s->wary_of[(uint8_t)bytes.data[i]];
+    for (size_t i = 0; i < bytes.length; i++) wary |= s->wary_of[(uint8_t)bytes.data[i]];
     return !wary;
 }
 

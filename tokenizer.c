@@ -44,6 +44,10 @@ struct Tokenizer {
     Trie raw, normalized;  // the added tokens, by when they are looked for
     Trie controls;         // every spelling of a control token
     bool disguises;        // normalizing may turn other text into a control token
+    // All that a reply needs of a token, packed so that it stays in the cache: the tokens' bytes end to end,
+    // and for each id twice where its own begin, plus 1 if it is special.
+    Text packed;
+    Tokens places;
 };
 
 typedef struct {
@@ -430,7 +434,9 @@ static Entry entry_of(const Tokenizer *t, int id) {
     return id >= 0 && id < tokenizer_size(t) ? t->vocab.entries.items[id] : (Entry){0};
 }
 
-bool tokenizer_is_special(const Tokenizer *t, int id) { return entry_of(t, id).special; }
+bool tokenizer_is_special(const Tokenizer *t, int id) {
+    return id >= 0 && id < tokenizer_size(t) && t->places.items[id] & 1;
+}
 
 bool tokenizer_is_control(const Tokenizer *t, int id) { return entry_of(t, id).control; }
 
@@ -440,8 +446,9 @@ int tokenizer_find(const Tokenizer *t, Slice text) {
 }
 
 Slice tokenizer_bytes(const Tokenizer *t, int id) {
-    Entry entry = entry_of(t, id);
-    return (Slice){t->vocab.pool.data + entry.bytes, entry.length};
+    if (id < 0 || id >= tokenizer_size(t)) return (Slice){"", 0};
+    int start = t->places.items[id] >> 1, end = t->places.items[id + 1] >> 1;
+    return (Slice){t->packed.data + start, end - start};
 }
 
 Decoder decoder_start(const Tokenizer *t, bool whole_text) {
@@ -504,8 +511,12 @@ static Tokenizer *tokenizer_make(const Text *file, Error *error) {
     Tokenizer *t = allocate(1, sizeof *t);
     Text scratch = {0};
     bool ok = vocab_read(&t->vocab, file, error);
-    for (int id = 0; ok && id < tokenizer_size(t); id++)
-        ok = !entry_of(t, id).added || index_added(t, id, &scratch, error);
+    for (int id = 0; ok && id <= tokenizer_size(t); id++) {
+        Entry entry = entry_of(t, id);
+        PUSH(&t->places, (int)t->packed.length * 2 + entry.special);
+        text_add(&t->packed, t->vocab.pool.data + entry.bytes, entry.length);
+        ok = !entry.added || index_added(t, id, &scratch, error);
+    }
     text_free(&scratch);
     if (!ok) tokenizer_close(t);
     return ok ? t : NULL;
@@ -530,5 +541,7 @@ void tokenizer_close(Tokenizer *t) {
         free(tries[i]->ids.items);
     }
     vocab_free(&t->vocab);
+    text_free(&t->packed);
+    free(t->places.items);
     free(t);
 }

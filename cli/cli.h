@@ -30,6 +30,7 @@ void print_flags(int command);
 
 // terminal.c
 bool read_stdin(Text *out, Error *error);
+void show_error(const Error *error);
 bool service_open(Settings *s, Error *error);  // fills in s->service
 bool command_run(Settings *s, Error *error);
 bool command_chat(Settings *s, Error *error);

@@ -61,6 +61,13 @@ static void show(FILE *file, Slice text, bool dim) {
     fflush(file);
 }
 
+// A message may quote a downloaded file.
+void show_error(const Error *error) {
+    fputs("ponder: ", stderr);
+    show(stderr, slice_of(error->message), false);
+    fputs("\n", stderr);
+}
+
 static void show_counts(const Query *q) {
     Text line = {0};
     double seconds = clock_seconds() - q->first_token;
@@ -151,7 +158,7 @@ static void take_turn(Settings *s, cJSON *request, Slice line) {
         cJSON *answer = add_message(request, "assistant", text_slice(&said[1]));
         if (said[0].length) json_set(answer, "reasoning_content", json_from_bytes(text_slice(&said[0])));
     } else {
-        fprintf(stderr, "ponder: %s\n", error.message);
+        show_error(&error);
         cJSON_Delete(cJSON_DetachItemViaPointer(json_get(request, "messages"), question));
     }
     signal(SIGINT, SIG_DFL);

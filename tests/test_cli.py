@@ -138,6 +138,18 @@ def test_ctrl_c_ends_the_reply_and_not_the_chat(models):
             until(b"interrupted]\r\n\x1b[0m> ")
 
 
+def test_a_file_cannot_drive_the_terminal_through_an_error(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "\x1b[2J\x9b"}))
+    ours, theirs = pty.openpty()
+    subprocess.run([PONDER, "run", tmp_path, "hi"], stderr=theirs)
+    os.write(theirs, b"END")
+    screen = b""
+    while b"END" not in screen:
+        screen += os.read(ours, 4096)
+    assert b"the architecture \\x1b[2J\\x9b is not" in screen
+    os.close(ours), os.close(theirs)
+
+
 def test_tokenize_and_back(models):
     ids = ponder("tokenize", models / "mimic", stdin="Two plus🦩<think>").stdout
     assert ponder("tokenize", models / "mimic", "--decode", stdin=ids).stdout == "Two plus🦩<think>"

@@ -83,7 +83,7 @@ INT4 = checkpoints.compressed(type="int", num_bits=4) | {"format": "pack-quantiz
 @pytest.mark.parametrize(
     ("change", "named"),
     [
-        ({"model_type": "mistral"}, "mistral is not supported. These are: llama, qwen2, qwen3, qwen3_moe, qwen3_5,"),
+        ({"model_type": "smollm3"}, "smollm3 is not supported. These are: llama, "),
         ({"model_type": "qwen3_next"}, "qwen3_next is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq is not supported. These are: BF16"),
         ({"quantization_config": INT4}, "compressed-tensors pack-quantized"),
