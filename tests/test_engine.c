@@ -90,7 +90,8 @@ typedef struct {
     uint64_t hashes[MOST_CHOICES];
 } Client;
 
-// Prompts branch off a few long texts, so that they share prefixes. Half of the replies repeat themselves.
+// Prompts branch off a few long texts, which differ only in their first page.
+// Half of the replies repeat themselves.
 static void write_script(Script *s, const Engine *e, uint64_t seed) {
     static const Candidate two_tokens[] = {{'a', 50}, {'b', 48}};
     seed = scramble(seed);
@@ -98,7 +99,10 @@ static void write_script(Script *s, const Engine *e, uint64_t seed) {
              shared = random_below(&seed, 200);
     for (uint64_t i = 0; i < length; i++)
         PUSH(&s->prompt, i % 37 == 36 ? e->markers.eos[0]
-                                      : 2 + (int)(scramble(i < shared ? family << 32 | i : seed++) % 250));
+                                      : 2 + (int)(scramble(i >= shared       ? seed++
+                                                           : i < PAGE_TOKENS ? family << 32 | i
+                                                                             : i) %
+                                                  250));
     s->request = engine_defaults(e);
     s->request.prompts = &s->prompt, s->request.n = 1 + (int)random_below(&seed, MOST_CHOICES),
     s->request.logprobs = 2;
@@ -252,7 +256,7 @@ TEST(a_dense_reply_is_the_same_bits_in_any_company) {
 
 TEST(a_hybrid_reply_is_the_same_bits_in_any_company) {
     static const Setting settings[] = {{0, 0, {.threads = 2, .speculate = SPECULATE_MTP, .max_num_seqs = 4}},
-                                       {7, 12, {.threads = 1, .speculate = SPECULATE_NGRAM}}};
+                                       {6, 12, {.threads = 1, .speculate = SPECULATE_NGRAM}}};
     check_settings("drafter", false, settings, COUNT(settings), 16, 30);
 }
 
