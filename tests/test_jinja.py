@@ -363,12 +363,11 @@ def requests():
 
 
 def with_calls_as_text(request):
-    """DeepSeek's templates want a call's arguments as text and no empty content. ponder finds that out by itself."""
+    """DeepSeek's templates want a call's arguments as text. ponder finds that out by itself."""
     request = copy.deepcopy(request)
     for message in request["messages"]:
         for each in message.get("tool_calls", []):
             each["function"]["arguments"] = json.dumps(each["function"]["arguments"], ensure_ascii=False)
-            message["content"] = message["content"] or None
     return request
 
 
