@@ -23,6 +23,7 @@
 #include "ponder.h"
 
 enum { MAX_DRAFTS = 15, NONE = -1 };
+enum { PATIENCE = 8 };  // steps before a sequence that found no room looks again
 
 typedef struct Sequence Sequence;
 struct Sequence {  // one choice of a request
@@ -32,6 +33,7 @@ struct Sequence {  // one choice of a request
     bool finished;
     Usage usage;
     double start_time;
+    int64_t arrival, next_try;  // its place in the order of all; the step from which it may come in
 
     Tokens tokens;      // the prompt, then the reply. The last has not been through the model
     int n_computed;     // tokens whose keys, values and state are in the cache
@@ -78,6 +80,7 @@ typedef struct {
 typedef struct {     // hands out pages, or slots
     Entry *entries;  // (size + 1): the last is both ends of the list
     int size, n_touched, n_available;
+    int most_idle;  // cached entries without users that are worth memory of their own
 } Stock;
 
 typedef struct {              // what the prefix cache knows of a full page
@@ -113,9 +116,9 @@ struct Engine {
     Statistics published;
 
     Sequences waiting, running;  // oldest first
-    bool cache_full;             // nobody is let in until somebody leaves
-    double seconds_per_token;    // of a prompt, lately
-    int64_t n_steps;
+
+    double seconds_per_token;  // of a prompt, lately
+    int64_t n_steps, n_arrivals;
     Statistics statistics;
 
     Stock pages, slots;
@@ -340,8 +343,8 @@ static Score score_token(Engine *e, int output, int id, int n_top) {
 // A page or slot without users keeps its content until someone needs the room. They wait in a list, the
 // worthless at the front and then the longest unused.
 
-static Stock stock_new(int size) {
-    Stock stock = {allocate(size + 1, sizeof(Entry)), size, 0, size};
+static Stock stock_new(int size, int most_idle) {
+    Stock stock = {allocate(size + 1, sizeof(Entry)), size, 0, size, most_idle};
     stock.entries[size] = (Entry){.older = size, .newer = size, .cached = true};
     return stock;
 }
@@ -366,7 +369,8 @@ static void stock_release(Stock *stock, int i) {
 // One must be available. Memory that was never touched is taken only to spare something cached.
 static int stock_take(Stock *stock) {
     int i = stock->entries[stock->size].newer;
-    if (stock->entries[i].cached && stock->n_touched < stock->size) {
+    int untouched = stock->size - stock->n_touched, idle = stock->n_available - untouched;
+    if (stock->entries[i].cached && untouched && idle <= stock->most_idle) {
         stock->entries[i = stock->n_touched++].users = 1;
         stock->n_available--;
     } else {
@@ -409,8 +413,7 @@ static int take_page(Engine *e) {
 }
 
 // The hash only narrows the search. A hit is exact: the same tokens after the very same page.
-static int find_page(const Engine *e, int before, const int *tokens) {
-    uint64_t parent = before == NONE ? 0 : e->page_info[before].serial;
+static int find_page(const Engine *e, uint64_t parent, const int *tokens) {
     for (int link = *bucket_of(e, parent, tokens); link; link = e->page_info[link - 1].next) {
         const Page *info = &e->page_info[link - 1];
         if (info->parent == parent && !memcmp(info->tokens, tokens, sizeof info->tokens)) return link - 1;
@@ -418,8 +421,11 @@ static int find_page(const Engine *e, int before, const int *tokens) {
     return NONE;
 }
 
-static int last_published(const Sequence *s) {
-    return s->n_published ? s->pages.items[s->n_published - 1] : NONE;
+// The serial that the sequence's next page follows. A first page follows the request's salt, which no page
+// has.
+static uint64_t last_serial(const Engine *e, const Sequence *s) {
+    if (!s->n_published) return s->job->request.cache_salt | 1ull << 63;
+    return e->page_info[s->pages.items[s->n_published - 1]].serial;
 }
 
 static const int *unpublished_tokens(const Sequence *s) {
@@ -436,10 +442,10 @@ static void share_page(Engine *e, Sequence *s, int page) {
 
 static void publish_pages(Engine *e, Sequence *s) {
     while (!e->options.no_prefix_caching && (s->n_published + 1) * PAGE_TOKENS <= s->n_computed) {
-        int before = last_published(s), page = find_page(e, before, unpublished_tokens(s));
+        int page = find_page(e, last_serial(e, s), unpublished_tokens(s));
         if (page == NONE) {
             Page *info = &e->page_info[page = s->pages.items[s->n_published]];
-            *info = (Page){++e->n_serials, before == NONE ? 0 : e->page_info[before].serial, .state = NONE};
+            *info = (Page){++e->n_serials, last_serial(e, s), .state = NONE};
             memcpy(info->tokens, unpublished_tokens(s), sizeof info->tokens);
             int *bucket = bucket_of(e, info->parent, info->tokens);
             info->next = *bucket, *bucket = page + 1;
@@ -454,16 +460,18 @@ static void publish_pages(Engine *e, Sequence *s) {
 static void reuse_prefix(Engine *e, Sequence *s) {
     int needed_from = s->n_scored < s->n_prompt ? s->n_scored - 1 : s->tokens.count - 1;
     int known = s->n_published, usable = known;  // pages that are cached; those after which it can resume
-    for (int page = last_published(s); (known + 1) * PAGE_TOKENS <= needed_from; known++) {
-        if ((page = find_page(e, page, s->tokens.items + known * PAGE_TOKENS)) == NONE) break;
+    for (uint64_t serial = last_serial(e, s); (known + 1) * PAGE_TOKENS <= needed_from; known++) {
+        int page = find_page(e, serial, s->tokens.items + known * PAGE_TOKENS);
+        if (page == NONE) break;
+        serial = e->page_info[page].serial;
         if (!e->slots.size || e->page_info[page].state != NONE) usable = known + 1;
     }
     s->fork = known * PAGE_TOKENS;
     if (usable == s->n_published) return;
-    while (s->n_published < usable) share_page(e, s, find_page(e, last_published(s), unpublished_tokens(s)));
+    while (s->n_published < usable) share_page(e, s, find_page(e, last_serial(e, s), unpublished_tokens(s)));
     s->n_computed = usable * PAGE_TOKENS;
     if (!e->slots.size) return;
-    int saved = e->page_info[last_published(s)].state;
+    int saved = e->page_info[s->pages.items[usable - 1]].state;
     stock_hold(&e->slots, saved);
     stock_release(&e->slots, s->state);
     s->state = saved;
@@ -531,23 +539,34 @@ static void start_sequence(Engine *e, Sequence *s) {
     s->turn -= s->turn % PAGE_TOKENS;
 }
 
-// Lets waiting sequences in while their whole prompts fit, so that none is begun only to be set aside.
+// A sequence comes in only if its whole prompt fits, so that none is begun only to be set aside.
+static bool try_to_admit(Engine *e, Sequence *s) {
+    if (e->running.count && e->n_steps < s->next_try) return false;
+    if (!s->stream) start_sequence(e, s);
+    reuse_prefix(e, s);
+    if (reserve_pages(e, s, s->tokens.count, e->running.count)) return true;
+    release_cache(e, s);
+    s->next_try = e->n_steps + PATIENCE;
+    return false;
+}
+
+// One that does not fit may be overtaken for as long as an older one runs, since it waits for that one
+// anyway.
 static void admit(Engine *e) {
-    for (int i = 0; i < e->waiting.count && e->running.count < e->info.limits.max_spans && !e->cache_full;) {
+    int most = MIN(e->info.limits.max_spans, e->slots.size ? e->slots.size - 1 : INT32_MAX);
+    int64_t oldest = INT64_MAX;
+    for (int i = 0; i < e->running.count; i++) oldest = MIN(oldest, e->running.items[i]->arrival);
+    for (int i = 0, tries = 0; i < e->waiting.count && e->running.count < most && tries < 64;) {
         Sequence *s = e->waiting.items[i];
         if (s->eldest != s && !s->eldest->usage.completion && !s->eldest->finished) {
             i++;  // it will find its prompt in the cache
-            continue;
-        }
-        if (!s->stream) start_sequence(e, s);
-        reuse_prefix(e, s);
-        bool has_slot = !e->slots.size || e->slots.size >= e->running.count + 2;
-        if (has_slot && reserve_pages(e, s, s->tokens.count, e->running.count)) {
+        } else if (try_to_admit(e, s)) {
             take_out(&e->waiting, i);
             PUSH(&e->running, s);
+            oldest = MIN(oldest, s->arrival);
         } else {
-            release_cache(e, s);
-            e->cache_full = true;
+            if (s->arrival < oldest) break;
+            i++, tries++;
         }
     }
 }
@@ -559,7 +578,7 @@ static void set_aside_newest(Engine *e) {
     PUSH(&e->waiting, s);
     memmove(&e->waiting.items[1], &e->waiting.items[0], (e->waiting.count - 1) * sizeof s);
     e->waiting.items[0] = s;
-    e->cache_full = true;
+    s->next_try = e->n_steps + PATIENCE;
     e->statistics.set_aside++;
 }
 
@@ -912,7 +931,7 @@ static void see_off(Engine *e) {
     Sequences leaving = {0};
     sweep(e, &leaving, &e->running);
     sweep(e, &leaving, &e->waiting);
-    for (int i = 0; i < leaving.count; i++) release_cache(e, leaving.items[i]), e->cache_full = false;
+    for (int i = 0; i < leaving.count; i++) release_cache(e, leaving.items[i]);
     e->statistics.running = e->running.count;
     e->statistics.cache_in_use = 1 - (double)e->pages.n_available / e->pages.size;
     pthread_mutex_lock(&e->lock);
@@ -927,12 +946,15 @@ static void see_off(Engine *e) {
 static bool engine_turn(Engine *e, bool may_sleep) {
     pthread_mutex_lock(&e->lock);
     while (may_sleep && !e->n_unfinished && !e->closing) pthread_cond_wait(&e->has_work, &e->lock);
-    for (int i = 0; i < e->arrivals.count; i++) PUSH(&e->waiting, e->arrivals.items[i]);
+    for (int i = 0; i < e->arrivals.count; i++) {
+        e->arrivals.items[i]->arrival = e->n_arrivals++;
+        PUSH(&e->waiting, e->arrivals.items[i]);
+    }
     e->arrivals.count = 0;
     bool closing = e->closing;
     pthread_mutex_unlock(&e->lock);
     e->n_steps++;
-    if (!e->running.count) e->cache_full = false;
+
     admit(e);
     make_room(e);
     plan_step(e);
@@ -995,7 +1017,10 @@ static void make_workspace(Engine *e) {
     e->options.max_drafts = MIN(drafts, MAX_DRAFTS);
     if (!e->options.max_queue) e->options.max_queue = 1024;
     e->seconds_per_token = e->info.active_flops / (e->info.is_gpu ? 1e14 : 1e11);
-    e->pages = stock_new(e->info.n_pages), e->slots = stock_new(e->info.n_slots);
+    // Other programs live in a CPU's memory too, so there finished requests keep only so much of it.
+    double keep = e->info.is_gpu || e->options.cache_bytes ? INFINITY : 0x1p32;
+    e->pages = stock_new(e->info.n_pages, (int)fmin(keep / e->info.page_bytes, e->info.n_pages));
+    e->slots = stock_new(e->info.n_slots, (int)fmin(keep / 2 / e->info.slot_bytes, e->info.n_slots));
     e->page_info = allocate(e->info.n_pages, sizeof *e->page_info);
     e->buckets = allocate(e->info.n_pages, sizeof *e->buckets);
     e->slot_page = allocate(e->info.n_slots, sizeof *e->slot_page);

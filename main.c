@@ -13,9 +13,12 @@ static bool command_serve(Settings *s, Error *error) {
     int listener = server_bind(&s->server, error);
     if (listener < 0 || !service_open(s, error)) return false;
     const ModelInfo *info = engine_model(s->service.engine);
-    fprintf(stderr, "ponder: %s on %s: %.2f GB of weights, a context of %d, a cache of %d tokens\n",
-            s->service.name, info->device, info->weight_bytes / 1e9, info->limits.max_context,
-            info->n_pages * PAGE_TOKENS);
+    fprintf(
+        stderr,
+        "ponder: %s on %s: %.2f GB of weights, a context of %d, a cache of %d tokens, %d replies at once\n",
+        s->service.name, info->device, info->weight_bytes / 1e9, info->limits.max_context,
+        info->n_pages * PAGE_TOKENS,
+        MIN(info->limits.max_spans, info->n_slots ? info->n_slots - 1 : INT32_MAX));
     return server_run(listener, &s->server, &s->service, error);
 }
 

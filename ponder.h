@@ -373,6 +373,7 @@ typedef struct {
     int n_prompts, n;  // choice number p * n + i is the i-th of the n replies to prompt p
     Sampling sampling;
     Rules rules;
+    uint64_t cache_salt;               // prefixes are shared only among requests with the same
     Constraint constraint;             // all zero for none
     int logprobs, prompt_logprobs;     // how many of the likeliest tokens to list; -1 for no scores at all
     bool whole;                        // wake the reader only when a choice finishes

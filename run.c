@@ -811,22 +811,22 @@ static double room_left(Backend *b, const Options *o) {
     return fmax(0, b->is_gpu ? (double)available - (1 - share) * (double)total : 0.95 * (double)available);
 }
 
-// Shares `room` bytes between pages of keys and values and slots of recurrent state. A GPU's cache takes
-// all of it. A CPU's stops at 4 GiB, or at one full context, since other programs live there too.
+// Shares `room` bytes between pages of keys and values and slots of recurrent state. A GPU's cache takes all
+// of it. A CPU's is content with one full context or 4 GiB of pages, and two states for each sequence.
 static bool plan_cache(ModelInfo *info, const Options *o, double room, Error *error) {
     Limits *limits = &info->limits;
     int context_pages = CEIL_DIV(limits->max_context, PAGE_TOKENS);
-    double one_context = context_pages * info->page_bytes + 2 * info->slot_bytes;
+    double one_context = context_pages * info->page_bytes,
+           all_slots = (2 * limits->max_spans + 32) * info->slot_bytes;
     double bytes = o->cache_bytes ? (double)o->cache_bytes
                    : info->is_gpu ? room
-                                  : fmin(room, fmax(4 * GIB, one_context + 6 * info->slot_bytes));
+                                  : fmin(room, fmax(4 * GIB, one_context) + all_slots);
     if (bytes > room)
         return fail(error, "--kv-cache-memory-bytes asks for %.2f GiB, and %.2f GiB is free", bytes / GIB,
                     room / GIB);
-    double for_slots = fmax(bytes / 8, fmin(bytes / 2, bytes - one_context));
-    if (o->max_model_len) for_slots = fmin(for_slots, bytes - context_pages * info->page_bytes);
-    if (info->slot_bytes)
-        info->n_slots = (int)fmax(2, fmin(for_slots / info->slot_bytes, 8.0 * limits->max_spans + 8));
+    // If memory is short, the states get a quarter, even at the cost of a context that nobody asked for.
+    double for_slots = fmax(o->max_model_len ? 0 : bytes / 4, fmin(bytes * 3 / 4, bytes - one_context));
+    if (info->slot_bytes) info->n_slots = (int)fmax(2, fmin(for_slots, all_slots) / info->slot_bytes);
     double pages = floor((bytes - info->n_slots * info->slot_bytes) / fmax(info->page_bytes, 1));
     info->n_pages = (int)fmin(pages, fmax(context_pages, 1 << 17));
     if (pages >= context_pages) return true;
@@ -834,7 +834,7 @@ static bool plan_cache(ModelInfo *info, const Options *o, double room, Error *er
         return fail(error,
                     "a context of %d tokens needs %.3g GiB of cache, and there is room for %.3g GiB. Lower "
                     "--max-model-len%s",
-                    limits->max_context, one_context / GIB, bytes / GIB,
+                    limits->max_context, (one_context + 2 * info->slot_bytes) / GIB, bytes / GIB,
                     o->cache_bytes ? ", or raise --kv-cache-memory-bytes"
                     : info->is_gpu ? ", or raise --gpu-memory-utilization"
                                    : "");

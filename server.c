@@ -439,6 +439,7 @@ static bool exchange(Connection *c) {
         c->keep_open = c->is_http_1_1 ? !strcasestr(wish, "close") : strcasestr(wish, "keep-alive") != NULL;
         call_handler(c, route);
     }
+    if (c->x.abandoned) c->gone = true;
     if (!c->gone) send_reply(c, route);
     forget_request(c);
     return c->keep_open && !c->gone;

@@ -143,6 +143,7 @@ typedef struct {  // the tool call being read
     bool tagged, named, has_arguments, streaming;
     int depth;  // JSON: of brackets
     bool in_string, escaped;
+    bool new_line;            // was the last byte. No string may hold one, so a quote has gone astray
     const cJSON *parameters;  // XML: the tool's schema
     int types;                // XML: those that it allows for this value, as cJSON's bits
     bool at_value_start;
@@ -309,6 +310,7 @@ static void read_json_call(Stream *s, char byte) {
     }
     if (!c->in_string)
         c->depth += (byte == '{' || byte == '[') - (c->depth > 1 && (byte == '}' || byte == ']'));
+    c->new_line = byte == '\n';
     c->in_string ^= byte == '"' && !c->escaped;
     c->escaped = c->in_string && byte == '\\' && !c->escaped;
     c->streaming ? say_arguments(s, (Slice){&byte, 1}) : text_put_char(&c->word, byte);
@@ -417,7 +419,7 @@ static void read_xml_tag(Stream *s, char byte) {
 
 static void read_call_byte(Stream *s, char byte) {
     Call *c = &s->call;
-    bool between = isspace((uint8_t)byte) || (byte == ';' && s->n_calls);
+    bool between = isspace((uint8_t)byte) || ((byte == ';' || byte == '}') && s->n_calls);
     if (c->state == BEFORE_CALL && between && s->n_calls && !c->raw.length) return;
     if (!c->named) text_put_char(&c->raw, byte);
     switch (c->state) {
@@ -441,7 +443,7 @@ static bool has_its_call(const Stream *s) { return s->rules.single_call && s->ca
 // Takes a token of the answer while tools are on offer, and returns the bytes that belong to no call.
 static Slice read_calls(Stream *s, int id, Slice bytes) {
     Call *c = &s->call;
-    bool quoted = c->state == IN_XML_VALUE || (c->state == IN_JSON && c->in_string);
+    bool quoted = c->state == IN_XML_VALUE || (c->state == IN_JSON && c->in_string && !c->new_line);
     if (id == s->markers->call_open && !quoted) {
         end_call(s, NO_CALL);
         end_content(s);  // S3

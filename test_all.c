@@ -385,6 +385,7 @@ static const CallCase call_cases[] = {
     {"repeated members", TAGGED("{\"name\":\"f\",\"name\":\"g\",\"arguments\":{},\"arguments\":{\"n\":1}}"), "", "[f]{}", 0, 0},
     {"tags inside a string", TAGGED("{\"name\":\"f\",\"arguments\":{\"s\":\"<tool_call></tool_call>\"}}"), "", "[f]{\"s\":\"<tool_call></tool_call>\"}", 0, 0},
     {"a missing brace", TAGGED("{\"name\":\"f\",\"arguments\":{\"n\":1}"), "", "[f]{\"n\":1}", 0, 0},
+    {"a brace too many", TAGGED("{\"name\":\"g\"}}"), "", "[g]{}", 0, 0},
     {"a missing tag", "<tool_call>{\"name\":\"f\",\"arguments\":{\"n\":1}", "", "[f]{\"n\":1}", 0, 0},
     {"the only call, ended by EOS", "<tool_call>{\"name\":\"g\"", "", "[g]{}", 0, 1},
     {"other members, and two before the name", TAGGED("{\"name\":1,\"arguments\":{\"n\":1},\"arguments\":{},\"name\":\"f\"} {\"name\":\"g\",\"id\":{}}"), "", "[f]{\"n\":1}[g]{}", 0, 0},
@@ -463,6 +464,8 @@ TEST(calls_that_meet_a_stop_or_are_broken_finish_as_a_stop) {
         {"xy" TAGGED("{\"name\":\"f\",\"arguments\":{\"s\":\"xyz\"}}") "z xyz!", "xyz ",
          "[f]{\"s\":\"xyz\"}"},
         {TAGGED("{\"xyz\": 1} x"), "<tool_call>\n{\"", ""},
+        {TAGGED("{\"name\":\"f\",\"arguments\":{\"}}") TAGGED("{\"name\":\"g\"}") "<|end|>", "",
+         "[f]{\"}}\n[g]{}"},
         {"<tool_call>{\"xyz<|end|>", "<tool_call>{\"", ""},
     };
     Markers m = open_markers("</think>");

@@ -75,6 +75,7 @@ struct Exchange {
     Text out;
     const char *content_type;  // JSON, unless the handler says otherwise
     Problem problem;
+    bool abandoned;                // the client left, or half left, and `out` is no whole reply
     bool streaming;                // `out` holds server-sent events, and may be flushed
     bool (*flush)(Exchange *x);    // false if the client is gone. The first one commits to a 200
     bool (*left)(void *exchange);  // has the client gone? Any thread may ask
@@ -109,6 +110,7 @@ typedef struct {
     Text transcript;
 } Query;
 
+void apply_defaults(Exchange *x);  // the server's, to x->body
 // These read x->body. On failure x->problem says why; call query_free either way.
 bool query_from_chat(Query *q, Exchange *x);
 bool query_from_completion(Query *q, Exchange *x);

@@ -25,7 +25,7 @@ struct Chat {
     cJSON *variables;
     CallSyntax call_syntax;
     const char *part_separator;
-    bool knows_developer;
+    bool knows_developer, one_system;   // the second: it takes no more than one system message
     bool raw_calls;                     // it wants a past call's arguments as text, and its content as none
     bool takes_effort[COUNT(efforts)];  // some templates raise an error on the others
 };
@@ -59,7 +59,8 @@ static void join_parts(const Chat *chat, cJSON *message, const cJSON *parts, Pro
     text_free(&joined);
 }
 
-// Text that is no JSON, such as a call that was cut off, stays text: the template may still take it.
+// Text that is no JSON, such as a call that was cut off, stays text. Templates that write XML cannot take
+// text, and get no arguments: else one cut call would end the whole conversation.
 static void prepare_call(const Chat *chat, cJSON *call, Problem *p) {
     cJSON *function = json_get(call, "function");
     if (!json_string(function, "name", NULL))
@@ -72,6 +73,8 @@ static void prepare_call(const Chat *chat, cJSON *call, Problem *p) {
     if (!text.length) text_put(&text, "{}");
     other = chat->raw_calls ? json_from_bytes(text_slice(&text))
                             : json_parse(text.data, text.length, &(Error){0});
+    if (chat->call_syntax == CALLS_XML && !cJSON_IsObject(other))
+        cJSON_Delete(other), other = cJSON_CreateObject();
     if (other) json_set(function, "arguments", other);
     if (!json_get(call, "type")) json_set(call, "type", cJSON_CreateString("function"));
     text_free(&text);
@@ -105,6 +108,16 @@ static void prepare_message(const Chat *chat, cJSON *message, Problem *p) {
     if (thought) json_set(message, "thinking", cJSON_CreateString(thought));  // some templates' name for it
     if (thought) json_set(message, "reasoning_content", cJSON_CreateString(thought));
     if (!thought) cJSON_DeleteItemFromObjectCaseSensitive(message, "reasoning_content");
+}
+
+static void join_leading_system(cJSON *messages) {
+    Text joined = {0};
+    int n = 0;
+    for (const cJSON *m = messages->child; m && !strcmp(json_string(m, "role", ""), "system"); m = m->next)
+        text_printf(&joined, n++ ? "\n\n%s" : "%s", json_string(m, "content", ""));
+    if (n > 1) json_set(messages->child, "content", cJSON_CreateString(joined.data));
+    while (n-- > 1) cJSON_DeleteItemFromArray(messages, 1);
+    text_free(&joined);
 }
 
 static void disarm_string(const Chat *chat, char **string, Text *scratch) {
@@ -179,6 +192,7 @@ static cJSON *gather_variables(const Chat *chat, const cJSON *body, bool generat
         cJSON *list = given && given->child ? cJSON_Duplicate(given, true) : cJSON_CreateNull();
         for (cJSON *message = i == 0 ? list->child : NULL; message; message = message->next)
             prepare_message(chat, message, p);
+        if (i == 0 && chat->one_system) join_leading_system(list);
         json_set(variables, lists[i], disarm(chat, list, &scratch));
     }
     json_set(variables, "add_generation_prompt", cJSON_CreateBool(generation_prompt));
@@ -265,6 +279,8 @@ static void try_out(Chat *chat) {
     // A template that can read parts itself puts nothing between them. For the others, vLLM puts a newline.
     chat->part_separator = strstr(source, ".text") || strstr(source, "['text']") ? "" : "\n";
     chat->knows_developer = strstr(source, "developer");
+    chat->one_system = !renders(
+        chat, "{\"messages\":[{\"role\":\"system\"},{\"role\":\"system\"},{\"role\":\"user\"}]}", "");
     if (!renders(chat, with_call, "trial_call")) {
         chat->raw_calls = true;
         chat->raw_calls = renders(chat, with_call, "trial_call");

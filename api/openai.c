@@ -174,7 +174,8 @@ static void gather_echo(const Reply *r, Choice *c, int choice) {
         Slice first = tokenizer_bytes(r->tokenizer, ids->items[0]);
         bool added = cJSON_IsString(given) && tokenizer_is_special(r->tokenizer, ids->items[0]) &&
                      strncmp(given->valuestring, first.data, first.length);
-        decode_ids(&text, r->tokenizer, ids, added);
+        bool as_given = cJSON_IsString(given) && !json_get(r->x->body, "truncate_prompt_tokens");
+        as_given ? json_bytes(&text, given->valuestring) : decode_ids(&text, r->tokenizer, ids, added);
         if (q->logprobs) gather_text_logprob(r, c, ids->items[0], NULL, !added);
     }
     json_escape(&c->pieces[CONTENT], text_slice(&text));
@@ -410,6 +411,7 @@ static bool encode_prompt(Tokens *ids, Exchange *x) {
 }
 
 void serve_tokenize(Exchange *x) {
+    apply_defaults(x);
     Tokens ids = {0};
     bool spelt = field_bool(&x->problem, x->body, "return_token_strs", false);
     if (json_get(x->body, "messages") ? chat_encode(&ids, x->service->chat, x->body, &x->problem)

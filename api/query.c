@@ -83,6 +83,7 @@ bool field_tokens(Tokens *out, Problem *p, const cJSON *list, const char *name) 
 static const char *const spellings[][4] = {
     {"max_completion_tokens", "max_tokens", "n_predict"},
     {"repetition_penalty", "repeat_penalty"},
+    {"reasoning_effort", "reasoning", "thinking"},
     {"include_stop_str_in_output", "no_stop_trim"},
     {"thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens", "thinking_budget"},
 };
@@ -111,42 +112,23 @@ static Slice keep_bytes(Query *q, const cJSON *string) {
 
 // ---- 2. Options -------------------------------------------------------------
 
+// Each of these is harmless if it is false, empty, or the number that turns it off.
 static void refuse_unimplemented(const cJSON *body, Problem *p) {
-    static const struct {
-        const char *name;
-        double harmless;  // as a number. False and empty are harmless too
-    } fields[] = {{"best_of", 1},
-                  {"use_beam_search", 0},
-                  {"suffix", 0},
-                  {"bad_words", 0},
-                  {"functions", 0},
-                  {"audio", 0},
-                  {"web_search_options", 0},
-                  {"chat_template", 0},
-                  {"prompt_embeds", 0},
-                  {"logits_processors", 0},
-                  {"custom_logit_processor", 0},
-                  {"lora_path", 0},
-                  {"regex", 0},
-                  {"ebnf", 0},
-                  {"stop_regex", 0},
-                  {"grammar", 0},
-                  {"json_schema", 0},
-                  {"guided_json", 0},
-                  {"guided_regex", 0},
-                  {"guided_choice", 0},
-                  {"guided_grammar", 0},
-                  {"typical_p", 1},
-                  {"mirostat", 0},
-                  {"dry_multiplier", 0},
-                  {"xtc_probability", 0},
-                  {"dynatemp_range", 0}};
-    for (size_t i = 0; i < COUNT(fields); i++) {
-        const cJSON *value = json_get(body, fields[i].name);
-        bool used = value && (cJSON_IsNumber(value)   ? value->valuedouble != fields[i].harmless
-                              : cJSON_IsString(value) ? *value->valuestring
-                                                      : cJSON_IsTrue(value) || value->child);
-        if (used) problem_set(p, 400, fields[i].name, "%s is not supported", fields[i].name);
+    static const char off_at_one[] = " best_of typical_p tfs_z ";
+    static const char off_at_zero[] =
+        " use_beam_search suffix bad_words functions function_call audio web_search_options chat_template "
+        "prompt_embeds logits_processors custom_logit_processor lora_path regex ebnf stop_regex grammar json_schema "
+        "guided_json guided_regex guided_choice guided_grammar mirostat dry_multiplier xtc_probability "
+        "dynatemp_range top_n_sigma top_a samplers repeat_last_n ";
+    const cJSON *value;
+    cJSON_ArrayForEach (value, body) {
+        char word[32];
+        snprintf(word, sizeof word, " %s ", value->string);
+        bool at_one = strstr(off_at_one, word), listed = at_one || strstr(off_at_zero, word);
+        bool used = cJSON_IsNumber(value)   ? value->valuedouble > 0 && value->valuedouble != at_one
+                    : cJSON_IsString(value) ? *value->valuestring
+                                            : cJSON_IsTrue(value) || value->child;
+        if (listed && used) problem_set(p, 400, value->string, "%s is not supported", value->string);
     }
 }
 
@@ -230,7 +212,9 @@ static int read_budget(const cJSON *body, Problem *p) {
 static void read_rules(Query *q, const cJSON *body, int vocab, Problem *p) {
     Rules *r = &q->request.rules;
     const char *limit = spelling(body, "max_tokens");
-    r->max_tokens = field_int(p, body, limit, q->is_chat ? INT32_MAX : 16, 0, INT32_MAX);
+    r->max_tokens = field_int(p, body, limit, q->is_chat ? INT32_MAX : 16,
+                              strcmp(limit, "n_predict") ? 0 : -1, INT32_MAX);
+    if (r->max_tokens < 0) r->max_tokens = INT32_MAX;
     r->min_tokens = field_int(p, body, "min_tokens", 0, 0, r->max_tokens);
     r->thinking_budget = read_budget(body, p);
     read_stops(q, body, vocab, p);
@@ -259,7 +243,8 @@ static void read_reporting(Query *q, const Service *service, const cJSON *body, 
     q->ids_as_tokens = field_bool(p, body, "return_tokens_as_token_ids", false);
     r->whole = !q->stream;
 
-    r->logprobs = field_int(p, body, q->is_chat ? "top_logprobs" : "logprobs", -1, 0, MAX_LOGPROBS);
+    const char *count = q->is_chat ? "top_logprobs" : "logprobs";
+    r->logprobs = cJSON_IsFalse(json_get(body, count)) ? -1 : field_int(p, body, count, -1, 0, MAX_LOGPROBS);
     q->logprobs = q->is_chat ? field_bool(p, body, "logprobs", false) : r->logprobs >= 0;
     if (!q->logprobs && r->logprobs > 0)
         problem_set(p, 400, "top_logprobs", "top_logprobs needs logprobs to be true");
@@ -271,17 +256,30 @@ static void read_reporting(Query *q, const Service *service, const cJSON *body, 
     if (q->echo && !q->is_chat) r->prompt_logprobs = MAX(r->prompt_logprobs, r->logprobs);
 }
 
-static void read_options(Query *q, Exchange *x) {
+// A request that asks not to use the cache gets a salt that no other has.
+static uint64_t read_salt(const cJSON *body, Problem *p) {
+    uint64_t salt = field_bool(p, body, "cache_prompt", true) ? 0 : fresh_seed();
+    for (const char *c = field_string(p, body, "cache_salt", ""); *c; c++)
+        salt = scramble(salt) + (uint8_t)*c;
+    return salt;
+}
+
+void apply_defaults(Exchange *x) {
     const cJSON *given;
     cJSON_ArrayForEach (given, x->service->defaults)
         if (!json_get(x->body, spelling(x->body, given->string)))
             json_set(x->body, given->string, cJSON_Duplicate(given, true));
+}
+
+static void read_options(Query *q, Exchange *x) {
+    apply_defaults(x);
     q->request = engine_defaults(x->service->engine);
     int vocab = engine_model(x->service->engine)->config.vocab;
     field(&x->problem, x->body, "model", cJSON_String);  // any name will do: agents send their vendor's
     refuse_unimplemented(x->body, &x->problem);
     read_sampling(q, x->body, vocab, &x->problem);
     read_rules(q, x->body, vocab, &x->problem);
+    q->request.cache_salt = read_salt(x->body, &x->problem);
     read_reporting(q, x->service, x->body, &x->problem);
 }
 
@@ -489,6 +487,7 @@ static void log_ending(Query *q, const Exchange *x) {
 
 void query_free(Query *q, Exchange *x) {
     job_close(q->job);
+    x->abandoned = q->job && q->finish == FINISH_ABANDONED;
     if (q->job && x->service->log_level) log_ending(q, x);
     if (q->free_grammar) q->free_grammar(q->request.constraint.grammar);
     for (int i = 0; i < q->prompts.count; i++) free(q->prompts.items[i].items);

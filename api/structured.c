@@ -2,6 +2,7 @@
  *
  * lib/schema.c turns the schema into a grammar, and lib/grammar.c says which tokens fit it next. The engine
  * applies that mask once the thinking has ended. */
+#include <ctype.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -14,7 +15,8 @@ static struct {
     Vocabulary *index;
     Slice *tokens;
     uint64_t *everything;  // a mask
-    int call_open;
+    size_t mask_bytes;
+    int count, call_open;
 } words = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
 static void index_words(const Markers *m) {
@@ -33,7 +35,8 @@ static void index_words(const Markers *m) {
                                : barred              ? slice_of("")
                                                      : bytes;
         }
-        words.everything = memset(allocate(n / 64 + 1, 8), 0xff, (size_t)(n / 64 + 1) * 8);
+        words.count = n, words.mask_bytes = (size_t)(n / 64 + 1) * 8;
+        words.everything = memset(allocate(words.mask_bytes, 1), 0xff, words.mask_bytes);
         words.call_open = m->call_open;
         words.index = vocabulary_new(words.tokens, n);
     }
@@ -45,19 +48,30 @@ typedef struct {
     const Grammar *grammar;
     Matcher *matcher;  // NULL while the text is free
     bool calls_only;
+    uint64_t *or_call;  // while a call may still take the place of the JSON: room for a mask that allows one
 } Position;
 
 static void *start_free(void *grammar) {
-    return duplicate(&(Position){grammar, NULL, true}, sizeof(Position));
+    return duplicate(&(Position){grammar, NULL, true, NULL}, sizeof(Position));
 }
 
 static void *start_bound(void *grammar) {
-    return duplicate(&(Position){grammar, matcher_new(grammar, words.index), false}, sizeof(Position));
+    return duplicate(&(Position){grammar, matcher_new(grammar, words.index), false, NULL}, sizeof(Position));
+}
+
+static void *start_bound_or_call(void *grammar) {
+    Position *p = start_bound(grammar);
+    p->or_call = allocate(words.mask_bytes, 1);
+    return p;
 }
 
 static const uint64_t *allowed(void *state) {
     const Position *p = state;
-    return p->matcher ? matcher_allowed(p->matcher) : words.everything;
+    const uint64_t *mask = p->matcher ? matcher_allowed(p->matcher) : words.everything;
+    if (!p->or_call) return mask;
+    memcpy(p->or_call, mask, words.mask_bytes);
+    p->or_call[words.call_open / 64] |= 1ull << words.call_open % 64;
+    return p->or_call;
 }
 
 static bool complete(void *state) {
@@ -67,7 +81,12 @@ static bool complete(void *state) {
 
 static bool accept_token(void *state, int id) {
     Position *p = state;
-    if (!p->matcher && id == words.call_open) p->matcher = matcher_new(p->grammar, words.index);
+    if (p->or_call && id == words.call_open) matcher_free(p->matcher), p->matcher = NULL;
+    Slice bytes = id < words.count ? words.tokens[id] : slice_of("");
+    if (!bytes.length || !isspace((uint8_t)bytes.data[bytes.length - 1]) || !isspace((uint8_t)bytes.data[0]))
+        free(p->or_call), p->or_call = NULL;
+    if (p->calls_only && !p->matcher && id == words.call_open)
+        p->matcher = matcher_new(p->grammar, words.index);
     if (p->matcher && !matcher_accept(p->matcher, id)) return false;
     if (p->calls_only && complete(p)) matcher_free(p->matcher), p->matcher = NULL;
     return true;
@@ -75,6 +94,7 @@ static bool accept_token(void *state, int id) {
 
 static void end(void *state) {
     matcher_free(((Position *)state)->matcher);
+    free(((Position *)state)->or_call);
     free(state);
 }
 
@@ -137,13 +157,16 @@ bool structured_read(Query *q, Exchange *x, const cJSON *required_tools) {
                                 : NULL;
     if (!p->status && !grammar && (schema || required_tools || strict))
         problem_set(p, 400, schema ? "response_format" : "tools", "%s", error.message);
-    if (schema) rules->tools = NULL;  // the answer is the JSON, however much it looks like a call
+    if (schema && rules->bare_calls)
+        rules->tools = NULL;  // without tags, a call could not be told from the JSON
     cJSON_Delete(any_object);
     if (!grammar) return !p->status;
     index_words(engine_markers(x->service->engine));
-    q->request.constraint =
-        (Constraint){grammar, strict ? start_free : start_bound, allowed, accept_token, complete, end};
+    q->request.constraint = (Constraint){
+        grammar,  strict ? start_free : schema && rules->tools ? start_bound_or_call : start_bound,
+        allowed,  accept_token,
+        complete, end};
     q->free_grammar = free_grammar;
-    rules->exact_calls = true;
+    rules->exact_calls = !schema;
     return true;
 }

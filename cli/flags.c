@@ -42,7 +42,7 @@ static const Flag flags[] = {
     {"--api-key", "KEY", SERVE, STRING, AT(server.api_key), 0, 0, "require this key (or set PONDER_API_KEY)"},
     {"--allowed-origins", "ORIGIN", SERVE, LIST, AT(origins), 0, 0, "web pages that may call the server; * is any"},
     {"--served-model-name --alias -a", "NAME", SERVE, STRING, AT(service.name), 0, 0, "the name in replies"},
-    {"--max-num-seqs --max-running-requests --parallel -np", "N", SERVE, INTEGER, AT(engine.max_num_seqs), 1, 1024,
+    {"--max-num-seqs --max-running-requests --parallel -np", "N", SERVE, INTEGER, AT(engine.max_num_seqs), -1, 1024,
      "replies in progress at once (64)"},
     {"--max-queued-requests", "N", SERVE, INTEGER, AT(engine.max_queue), 1, 1e5, "replies waiting before a 503 (1024)"},
     {"--max-connections", "N", SERVE, INTEGER, AT(server.max_connections), 1, 1e5, "connections at once (2048)"},
@@ -58,7 +58,8 @@ static const Flag flags[] = {
 
     {"--system", "TEXT", CHAT | RUN, STRING, AT(system), 0, 0, "a system prompt"},
     {"--raw", NULL, RUN, ON, AT(raw), 0, 0, "continue the prompt as it is, with no chat template"},
-    {"--max-tokens", "N", TALK, FIELD, 0, 0, 0, "the longest reply, thinking included"},
+    {"--max-tokens", "N", TALK, FIELD, 0, 0, 0, "the limit of a reply that sets none, thinking included"},
+    {"--n-predict --predict -n", "N", TALK, FIELD, 0, 0, 0, NULL},
     {"--temperature --temp", "X", TALK, FIELD, 0, 0, 0, "0 is greedy. These default to the model's advice"},
     {"--top-k", "N", TALK, FIELD, 0, 0, 0, "draw from the N likeliest tokens"},
     {"--top-p", "X", TALK, FIELD, 0, 0, 0, "draw from the likeliest tokens that add up to X"},
@@ -91,15 +92,15 @@ static const Flag flags[] = {
     {"--json", NULL, BENCH | PERPLEXITY, ON, AT(json), 0, 0, "print one JSON object a line"},
 
     {"--device", "auto|cpu|cuda", LOAD, CHOICE, AT(engine.device), 0, 0, "auto takes a GPU if one works"},
-    {"--threads -t", "N", LOAD, INTEGER, AT(engine.threads), 1, 1024, "CPU threads (the cores available)"},
+    {"--threads -t", "N", LOAD, INTEGER, AT(engine.threads), -1, 1024, "CPU threads (the cores available)"},
     {"--quantization -q", "none|fp8|int8", LOAD, CHOICE, AT(engine.quantization), 0, 0, "convert the weights at load"},
-    {"--speculate", "none|ngram|mtp", LOAD, CHOICE, AT(engine.speculate), 0, 0, "guess ahead; replies stay the same"},
+    {"--speculate", "none|ngram|mtp", TALK, CHOICE, AT(engine.speculate), 0, 0, "guess ahead; replies stay the same"},
     {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "guesses a step (7; mtp 3)"},
     {"--load-format", "auto|safetensors|dummy", LOAD, LAST, AT(engine.dummy_weights), 0, 0, "dummy makes random weights"},
     {"--max-model-len --context-length --ctx-size -c", "N", LOAD, INTEGER, AT(engine.max_model_len), -1, 1 << 24,
      "the longest prompt plus reply (the model's)"},
     {"--max-num-batched-tokens --chunked-prefill-size --batch-size -b", "N", LOAD, INTEGER,
-     AT(engine.max_num_batched_tokens), -1, 1 << 17, "tokens in a step (512; GPU 2048)"},
+     AT(engine.max_num_batched_tokens), -1, 1 << 20, "tokens in a step (512; GPU 2048)"},
     {"--kv-cache-memory-bytes", "BYTES", LOAD, BYTES, AT(engine.cache_bytes), 1, 1e15, "the size of the cache"},
     {"--gpu-memory-utilization --mem-fraction-static", "X", LOAD, NUMBER, AT(engine.gpu_memory_utilization), 0.01, 1,
      "the share of a GPU's memory to use (0.9)"},
@@ -112,13 +113,15 @@ static const Flag flags[] = {
 
     {"--enable-auto-tool-choice --jinja --trust-remote-code --language-model-only --enforce-eager --enable-metrics "
      "--enable-chunked-prefill --enable-prompt-tokens-details --enable-cache-report --disable-log-stats "
-     "--enable-reasoning --no-enable-log-requests --metrics",
+     "--enable-reasoning --no-enable-log-requests --metrics --no-mmap --disable-cuda-graph",
      NULL, SERVE, NEEDLESS, 0, 0, 0, NULL},
     {"--reasoning-parser --tool-call-parser --attention-backend --limit-mm-per-prompt --mm-encoder-tp-mode "
-     "--mm-processor-cache-type --flash-attn -fa --n-gpu-layers -ngl --ubatch-size -ub",
+     "--mm-processor-cache-type --flash-attn -fa --n-gpu-layers -ngl --ubatch-size -ub "
+     "--log-level --uvicorn-log-level --swap-space",
      "[X]", SERVE, NEEDLESS, 0, 0, 0, NULL},
     {"--tensor-parallel-size -tp --tp --tp-size --dtype --kv-cache-dtype --cache-type-k -ctk --cache-type-v -ctv "
-     "--revision --seed --reasoning-config --speculative-*", "[X]", SERVE, UNHEEDED, 0, 0, 0, NULL},
+     "--revision --seed --reasoning-config --speculative-* --pipeline-parallel-size --download-dir",
+     "[X]", SERVE, UNHEEDED, 0, 0, 0, NULL},
 };
 // clang-format on
 
@@ -245,7 +248,7 @@ static bool set_flag(Settings *s, const Flag *flag, char *keys, const char *text
     case INTEGER: *(int *)member = (int)fmax(number, 0); break;  // -1, like 0, asks for the default
     case BYTES: *(int64_t *)member = (int64_t)number; break;
     case NUMBER: *(double *)member = number; break;
-    case STRING: *(const char **)member = text; break;
+    case STRING: *(const char **)member = text; return *text || fail(error, "must not be empty");
     case CHOICE: *(int *)member = place; break;
     case LAST: *(bool *)member = is_last; break;
     case OBJECT: return merge_object(*(cJSON **)member, keys, text, error);
@@ -326,6 +329,8 @@ bool settings_read(Settings *s, int command, char **arguments, Error *error) {
             flags_ended = true, arguments++;
         } else if (!flags_ended && arguments[0][0] == '-' && arguments[0][1]) {
             if (!read_flag(s, command, &arguments, error)) return false;
+        } else if (s->model && s->service.name && command == SERVE) {
+            arguments++;  // vLLM takes several served names. Here any name is answered
         } else if (!s->model || (command == RUN && !s->prompt)) {
             *(s->model ? &s->prompt : &s->model) = *arguments++;
         } else {

@@ -316,6 +316,30 @@ def test_forced_calls_and_formats_hold_on_random_weights(models, syntax):
         )
 
 
+def test_a_call_may_take_the_place_of_a_format(mimic):
+    fields = {"tools": TOOLS, "response_format": {"type": "json_object"}, "max_tokens": 99}
+    has(say(mimic, "<think>a</think>\n\n" + NOTE, **fields), calls=[["note", '{"pin": "é"}']], finish="tool_calls")
+    has(say(mimic, '{"a": 1}', **fields), content='{"a": 1}', finish="stop")
+    assert not say(mimic, '{"a": 1}' + NOTE, seed=1, **fields)["calls"]
+
+
+@needs_shared
+def test_histories_that_a_strict_template_would_refuse(models):
+    cut = {"role": "assistant", "tool_calls": [{"function": {"name": "note", "arguments": '{"pin": "1'}}]}
+    messages = [{"role": "system", "content": "A"}, {"role": "developer", "content": "B"}, *HELLO, cut, *HELLO]
+    with Server(models / "mimic", "--chat-template", SHARED / "templates" / "qwen3.8.jinja") as server:
+        prompt = server.post("/detokenize", tokens=server.post("/tokenize", messages=messages)["tokens"])["prompt"]
+    assert "A\n\nB<|im_end|>" in prompt and "<function=note>\n</function>" in prompt
+
+
+def test_a_salt_keeps_prefixes_apart(babbler):
+    def cached(**fields):
+        return babbler.post(TEXT, prompt="s" * 40, **fields)["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(cache_salt=salt) for salt in "aba"] == [0, 0, 32]
+    assert [cached(cache_prompt=False) for _ in range(2)] == [0, 0]
+
+
 def test_a_cut_call_is_never_finished(mimic):
     messages = mimic.dictate(NOTE, tools=TOOLS)
     for most in range(1, len(mimic.encode(NOTE)) + 1):
@@ -504,7 +528,14 @@ def test_a_row_with_no_token_has_no_text(babbler):
         *[("top_p", 1.1), ("top_k", -2), ("min_p", 2), ("presence_penalty", 3), ("repetition_penalty", 0)],
         *[("top_logprobs", 21), ("top_logprobs", 2), ("logprobs", 1), ("stream", "yes"), ("stream_options", 1)],
         *[("tools", [{"type": "web_search"}]), ("reasoning_effort", "huge"), ("chat_template_kwargs", [])],
-        *[("best_of", 2), ("bad_words", ["a"]), ("regex", "a"), ("structured_outputs", {"regex": "a"}), ("model", 1)],
+        *[
+            ("best_of", 2),
+            ("top_a", 0.5),
+            ("bad_words", ["a"]),
+            ("regex", "a"),
+            ("structured_outputs", {"regex": "a"}),
+            ("model", 1),
+        ],
         *[("allowed_token_ids", []), ("truncate_prompt_tokens", 0), ("thinking_token_budget", -2)],
     ],
 )

@@ -32,12 +32,13 @@ def test_each_command_has_help(command):
         (["--colour"], "--colour is not a flag"),
         (["--max"], "--max is not a flag"),
         (["--threads"], "--threads needs a value"),
-        (["--threads", "many"], "--threads takes a whole number from 1"),
+        (["--threads", "many"], "--threads takes a whole number"),
         (["--device=tpu"], "auto|cpu|cuda"),
         (["--quantization", "int4"], "none|fp8|int8"),
         (["--temperature", "9"], "temperature must be from 0 to 2"),
         (["--hf-overrides", "[1]"], "JSON object"),
         (["--chat-template", "/no/such/file"], "/no/such/file"),
+        (["--system="], "must not be empty"),
         (["--raw=1"], "takes no value"),
         (["again"], "one argument too many"),
     ],
@@ -77,6 +78,19 @@ def test_flags_set_the_defaults_of_requests(models):
         assert (
             server.post("/v1/completions", prompt="a", n_predict=5, ignore_eos=True)["usage"]["completion_tokens"] == 5
         )
+
+
+def test_a_requests_own_switch_beats_the_servers_effort(models):
+    with Server(models / "mimic", "--reasoning-effort", "none", "-n", -1) as server:
+        for fields, thinking in (
+            ({}, 0),
+            ({"thinking": {"type": "enabled"}}, 3),
+            ({"reasoning": {"effort": "low"}}, 3),
+        ):
+            reply = server.post(
+                "/v1/chat/completions", messages=server.dictate("<think>a</think>b", **fields), **fields
+            )
+            assert reply["usage"]["reasoning_tokens"] == thinking and reply["usage"]["completion_tokens"] == 5
 
 
 def script(reply):

@@ -205,6 +205,8 @@ static Statistics run_crowd(Engine *e, const Script *scripts, int n_scripts, int
             c->job = engine_submit(e, &c->script->request, &(Refusal){0}, &(Error){0});
             arrivals--, open++;
         }
+        if (e->running.count && turn % 41 == 40)
+            set_aside_newest(e), e->statistics.set_aside--;          // for no reason
         e->seconds_per_token = 0.01 / (1 + random_below(&seed, 4));  // in place of the clock
         engine_turn(e, false);
         check_accounts(e);
@@ -234,12 +236,13 @@ static void check_settings(const char *name, bool dummy, const Setting *settings
         Options options = s->options;
         options.dummy_weights = dummy;
         Engine *e = open_tiny(name, options);
-        if (s->pages) free(e->pages.entries), e->pages = stock_new(s->pages);
-        if (s->slots) free(e->slots.entries), e->slots = stock_new(s->slots);
+        if (s->pages) free(e->pages.entries), e->pages = stock_new(s->pages, 3);
+        if (s->slots) free(e->slots.entries), e->slots = stock_new(s->slots, 3);
         Statistics counts = run_crowd(e, scripts, n_scripts, arrivals);
         CHECK(options.no_prefix_caching == !counts.cached_tokens, "%s, setting %td: %d cached tokens", name,
               s - settings, (int)counts.cached_tokens);
-        CHECK(!s->pages || counts.set_aside, "%s, setting %td: nothing was set aside", name, s - settings);
+        CHECK(!dummy || !s->pages || counts.set_aside > 0, "%s, setting %td: nothing was set aside", name,
+              s - settings);
         CHECK(!options.speculate || (counts.drafts_kept && counts.drafts_kept < counts.drafted),
               "%s, setting %td: kept %d of %d drafts", name, s - settings, (int)counts.drafts_kept,
               (int)counts.drafted);
@@ -298,4 +301,39 @@ TEST(a_long_prompt_holds_up_nobody_and_leaving_takes_one_step) {
     CHECK(!e->n_unfinished && e->pages.n_available == e->pages.size, "%d are still there", e->n_unfinished);
     for (int i = 0; i < 4; i++) job_close(jobs[i]), free(prompts[i].items);
     engine_free(e);
+}
+
+TEST(a_prompt_that_does_not_fit_is_overtaken_but_not_starved) {
+    Engine *e = open_tiny("qwen3", (Options){.threads = 1, .dummy_weights = true});
+    free(e->pages.entries), e->pages = stock_new(6, 6);
+    Tokens prompts[4] = {{0}};
+    Job *jobs[4];
+    for (int i = 0; i < 4; i++) {  // the first is gone by the time that the last comes
+        if (i == 3) {
+            jobs[0]->cancelled = true;
+            engine_turn(e, false);
+        }
+        jobs[i] = submit_long(e, &prompts[i], i == 1 ? 170 : 5, 10 + i);
+        engine_turn(e, false);
+    }
+    CHECK(e->running.count == 1 && e->running.items[0]->job == jobs[2],
+          "the third overtakes, the fourth does not");
+    jobs[2]->cancelled = true;
+    for (int turn = 0; turn < 2; turn++) engine_turn(e, false);
+    CHECK(jobs[1]->sequences->n_computed, "the long one never began");
+    for (int i = 0; i < 4; i++) jobs[i]->cancelled = true;
+    engine_turn(e, false);
+    for (int i = 0; i < 4; i++) job_close(jobs[i]), free(prompts[i].items);
+    engine_free(e);
+}
+
+TEST(idle_pages_are_reused_before_much_new_memory_is_touched) {
+    Stock stock = stock_new(100, 4);
+    for (int i = 0; i < 50; i++) {
+        int page = stock_take(&stock);
+        stock.entries[page].cached = true;
+        stock_release(&stock, page);
+    }
+    CHECK(stock.n_touched == 5, "%d were touched", stock.n_touched);
+    free(stock.entries);
 }

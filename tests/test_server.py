@@ -86,6 +86,15 @@ def test_expect_100_continue(mimic):
     assert read_to_end(connection) == raw(mimic, post())
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_half_closes_is_not_told_that_all_went_well(models, stream):
+    with Server(models / "qwen3-far") as server:
+        connection = server.begin(TEXT, stream=stream, **ENDLESS)
+        connection.shutdown(socket.SHUT_WR)
+        reply = read_to_end(connection)
+        assert not reply.endswith(b"\r\n\r\n") if stream else reply == b""
+
+
 def test_http_1_0_streams_without_chunks(mimic):
     reply = raw(mimic, post(line=b"POST /v1/completions HTTP/1.0", body=b'{"prompt":"a","stream":true}'))
     assert b"\r\n\r\ndata: {" in reply and reply.endswith(b"data: [DONE]\n\n") and b"chunked" not in reply
