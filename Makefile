@@ -28,7 +28,7 @@ TESTED  := test_all.c $(wildcard tests/test_*.c) tests/runner.c tests/plain.c \
            $(filter-out stream.c engine.c,$(SOURCES))
 ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib api cli examples tests tests/*) tests/*/*.cc)
 
-.PHONY: run test test-c test-sdk test-all test-rest test-heavy test-slow test-threads test-memory coverage \
+.PHONY: run test test-c test-sdk test-all test-rest test-slow test-threads test-memory coverage \
         lint lint-c lint-python bench-stream bench-serving format install dist clean FORCE
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
@@ -108,11 +108,8 @@ test-all: test
 
 test-rest:
 	@scripts/setup.sh heavy
-	@$(MAKE) -s -k -j$(JOBS) -O test-heavy
+	@$(MAKE) -s -k -j$(JOBS) -O test-threads test-cuda test-memory test-kernels
 	@$(MAKE) -s test-slow
-
-# The files included below each add their part to test-heavy and to lint.
-test-heavy:: test-threads test-memory
 
 # The server's tests again, on builds that end it at a data race, a bad access or a leak.
 SERVER_TESTS := $(PYTHON) -m pytest -p no:cacheprovider -m "not heavy" \
@@ -152,9 +149,9 @@ bench-serving: ponder
 
 # ---- Upkeep ----
 
-lint::
+lint:
 	@scripts/setup.sh lint
-	@$(MAKE) -s -k -j$(JOBS) -O lint-c lint-python
+	@$(MAKE) -s -k -j$(JOBS) -O lint-cuda lint-c lint-python
 
 build/lint/%.o: %.c .clang-tidy
 	@mkdir -p $(@D)

@@ -7,8 +7,6 @@
 
 NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc))
 .PHONY: emulated gpu-check gpu-check-emulated test-cuda lint-cuda FORCE
-test-heavy:: test-cuda
-lint:: lint-cuda
 
 # This file changes when the choice of compiler or cards does, and so ./ponder is built again.
 build/release/main.o: build/cuda/choice

@@ -268,7 +268,7 @@ TEST(simulated_crowds_keep_the_accounts) {
     static const Setting dense[] = {{10, 0, {.threads = 1, .speculate = SPECULATE_NGRAM}},
                                     {CONTEXT / PAGE_TOKENS, 0, {.threads = 1, .max_num_batched_tokens = 3}},
                                     {14, 0, {.threads = 1, .no_prefix_caching = true}}};
-    static const Setting hybrid[] = {{12, 4, {.threads = 1}},
+    static const Setting hybrid[] = {{7, 4, {.threads = 1}},
                                      {0, 2, {.threads = 1}},
                                      {9, 14, {.threads = 1, .speculate = SPECULATE_NGRAM}}};
     check_settings("qwen3", true, dense, COUNT(dense), N_SCRIPTS, 350);
