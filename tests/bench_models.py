@@ -29,6 +29,7 @@ def shape(model_type: str, *sizes: int, **more: Any) -> Json:
 DELTA = {"num_key_heads": 16, "num_value_heads": 16, "key_head_dim": 128, "value_head_dim": 128, "conv_kernel_dim": 4}
 SHAPES = {
     "qwen3-0.6b": shape("qwen3", 28, 1024, 3072, 16, 8, 128, 151936),
+    "qwen3-0.6b-seventh": shape("qwen3", 4, 1024, 3072, 16, 8, 128, 21760),  # quicker to fill to a depth
     "smollm2-135m": shape("llama", 30, 576, 1536, 9, 3, 64, 49152),
     "qwen3.5-0.8b": shape("qwen3_5_text", 24, 1024, 3584, 8, 2, 256, 248320)
     | {f"linear_{key}": size for key, size in DELTA.items()},

@@ -1,7 +1,8 @@
 """Times ponder and llama.cpp on the CPU, taking turns, and prints the best of each in Markdown tables.
 
 LLAMA_CPP names the folder with llama-bench and llama-server; without it ponder runs alone. Prefill and decode come
-from `ponder bench` and llama-bench. The streams, the first token and the memory come from the two servers.
+from `ponder bench` and llama-bench, which at a depth runs with and without flash attention. The streams, the first
+token and the memory come from the two servers.
 """
 
 import argparse
@@ -60,7 +61,7 @@ class Runner:
                 self.runs["peak"].append(result["peak_gflop_per_second"])
         else:  # its own warm-up would run the whole prompt twice, so a short prompt stands in
             flags = ["-p", f"{2 if prompt else 0},{prompt}", "-n", REPLY, "-d", depth, "-r", 1, "--no-warmup"]
-            for result in self.results("llama-bench", *flags, "-o", "jsonl"):
+            for result in self.results("llama-bench", *flags, "-fa", "on,off" if depth else "auto", "-o", "jsonl"):
                 if result["n_prompt"] != 2:
                     self.runs["decode" if result["n_gen"] else "prefill"].append(result["avg_ts"])
 
