@@ -29,7 +29,7 @@ TESTED  := test_all.c $(wildcard tests/test_*.c) tests/runner.c tests/plain.c \
 ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib api cli examples tests tests/*) tests/*/*.cc)
 
 .PHONY: run test test-c test-sdk test-all test-rest test-slow test-threads test-memory coverage \
-        lint lint-c lint-python bench-stream bench-serving format install dist clean FORCE
+        lint lint-c lint-python bench-stream bench-serving bench-growth format install dist clean FORCE
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
 
@@ -146,6 +146,9 @@ bench-stream: ponder build/ponder-scripted
 
 bench-serving: ponder
 	$(PYTHON) tests/bench_serving.py $(or $(MODEL),$(FALLBACK_MODEL)) $(PARTS)
+
+bench-growth: ponder build/fixtures/made
+	$(PYTHON) tests/bench_growth.py $(TEMPLATE)
 
 # ---- Upkeep ----
 

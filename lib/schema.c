@@ -52,7 +52,9 @@ typedef struct {
     Grammar *g;
     const cJSON *root;  // what "#" means
     Numbering demands;
-    ARRAY(Compiled) compiled;  // one for each
+    ARRAY(Compiled) compiled;    // one for each
+    Numbering names;             // pairs of a list and a name
+    ARRAY(const cJSON *) named;  // for each, what the list holds under that name, or NULL
     int depth, nesting;
     int space, character, integer, number;  // common rules
 } Compiler;
@@ -67,6 +69,33 @@ static const cJSON *member(Compiler *c, const cJSON *object, const char *name) {
     for (const cJSON *m = object->child; m && grammar_spend(c->g, cost); m = m->next)
         if (!strcmp(m->string, name)) found = m;
     return found;
+}
+
+// Where the index keeps what a list holds under a name. Under NULL is the list itself, once it is indexed.
+static const cJSON **index_entry(Compiler *c, const cJSON *list, const char *name) {
+    Text key = {0};
+    text_add(&key, &(uintptr_t){(uintptr_t)list}, sizeof(uintptr_t));
+    if (name) text_add(&key, name, strlen(name) + 1);
+    grammar_spend(c->g, 32 + 2 * key.length);
+    bool fresh;
+    int number = numbering_add(&c->names, key.data, key.length, &fresh);
+    if (fresh) PUSH(&c->named, NULL);
+    text_free(&key);
+    return &c->named.items[number];
+}
+
+// An object's member, or a string in an array. These lists may be long, and are asked for each of their
+// names, so they are indexed on first use.
+static const cJSON *look_up(Compiler *c, const cJSON *list, const char *name) {
+    if (!first(list)) return NULL;
+    if (!*index_entry(c, list, NULL)) {
+        *index_entry(c, list, NULL) = list;
+        for (const cJSON *each = list->child; each && grammar_spend(c->g, 1); each = each->next) {
+            const char *its_name = cJSON_IsObject(list) ? each->string : cJSON_GetStringValue(each);
+            if (its_name) *index_entry(c, list, its_name) = each;
+        }
+    }
+    return *index_entry(c, list, name);
 }
 
 static const char *string_member(Compiler *c, const cJSON *object, const char *name) {
@@ -162,7 +191,11 @@ static const cJSON *resolve(Compiler *c, const char *reference) {
     while (target && *at == '/') {
         at = read_pointer_name(&name, at + 1);
         bool is_index = cJSON_IsArray(target) && name.length && !name.data[strspn(name.data, "0123456789")];
-        target = is_index ? element(c, target, strtol(name.data, NULL, 10)) : member(c, target, name.data);
+        if (is_index) {
+            target = element(c, target, strtol(name.data, NULL, 10));
+        } else {
+            target = cJSON_IsObject(target) ? look_up(c, target, name.data) : NULL;
+        }
     }
     text_free(&name);
     if (!target || *at)
@@ -212,7 +245,7 @@ static Demand choose(Compiler *c, Demand d, const cJSON *branch) {
 static Demand property_demand(Compiler *c, const Demand *object, const char *name) {
     Demand d = {.types = ALL};
     for (int i = 0; i < object->n_parts; i++) {
-        const cJSON *named = name ? member(c, member(c, object->parts[i], "properties"), name) : NULL;
+        const cJSON *named = name ? look_up(c, member(c, object->parts[i], "properties"), name) : NULL;
         demand(c, &d, named ? named : member(c, object->parts[i], "additionalProperties"));
     }
     return d;
@@ -270,11 +303,8 @@ typedef enum { OPTIONAL, TAG, REQUIRED } Need;
 
 static Need need_of(Compiler *c, const Demand *d, const char *name) {
     Need need = OPTIONAL;
-    size_t cost = 2 + strlen(name) / 32;
     for (int i = 0; i < d->n_parts; i++) {
-        const cJSON *required = member(c, d->parts[i], "required");
-        for (const cJSON *e = first(required); e && grammar_spend(c->g, cost); e = e->next)
-            if (cJSON_IsString(e) && !strcmp(e->valuestring, name)) return REQUIRED;
+        if (look_up(c, member(c, d->parts[i], "required"), name)) return REQUIRED;
         const char *tag = string_member(c, member(c, d->parts[i], "discriminator"), "propertyName");
         if (tag && !strcmp(tag, name)) need = TAG;
     }
@@ -594,8 +624,8 @@ static int possible_types(Compiler *c, const Demand *d, int depth) {
 
 // The raw texts that a reader could take for JSON of one of these types.
 static int lookalikes(Grammar *g, int types, int end) {
-    const char *number = "^\\uFEFF?\\s*-?\\d+(\\.\\d+)?([eE][-+]?\\d+)?\\s*$",
-               *bracket = "^\\uFEFF?\\s*[{\\[]";
+    const char *number = "^\\uFEFF?\\s*-?\\d+(\\.\\d+)?([eE][-+]?\\d+)?\\s*$";
+    const char *bracket = "^\\uFEFF?\\s*[{\\[]";
     int rule = types & NUMBERS ? grammar_regex(g, number, false, end) : NEVER;
     return types & (ARRAYS | OBJECTS) ? grammar_either(g, rule, grammar_regex(g, bracket, false, end)) : rule;
 }
@@ -865,7 +895,9 @@ static Compiler compiler_new(void) {
 static Grammar *compiler_finish(Compiler *c, int rule, Error *error) {
     int leading_space = grammar_regex(c->g, "^[ \n]{0,4}$", false, rule);
     numbering_free(&c->demands);
+    numbering_free(&c->names);
     free(c->compiled.items);
+    free(c->named.items);
     return grammar_finish(c->g, leading_space, error);
 }
 

@@ -69,10 +69,9 @@ def server_us(model: Path, streams: int, tokens: int, usage: bool) -> tuple[floa
     request = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": tokens, "temperature": 0, "stream": True}
     request |= {"ignore_eos": True, "stop": ["</answer>"], "stream_options": {"continuous_usage_stats": usage}}
     with Server(model, binary=ROOT / "build" / "ponder-scripted") as server:
-        clock = ~server.process.pid << 3 | 2  # how Linux names another process's CPU clock
-        start = time.clock_gettime(clock)
+        start = server.cpu_seconds()
         size = drain([server.begin("/v1/chat/completions", **request) for _ in range(streams)], b"\r\n0\r\n\r\n")
-        spent = time.clock_gettime(clock) - start
+        spent = server.cpu_seconds() - start
     spent -= float(re.findall(r"asleep (\S+)", server.log)[0])
     return 1e6 * spent / (streams * tokens), size // (streams * tokens)
 

@@ -91,6 +91,9 @@ class Server:
         lines = self.request("/metrics")[2].decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
 
+    def cpu_seconds(self) -> float:
+        return time.clock_gettime(~self.process.pid << 3 | 2)  # how Linux names another process's CPU clock
+
     def encode(self, text: str) -> list[int]:
         return self.post("/tokenize", prompt=text)["tokens"]
 

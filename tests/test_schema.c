@@ -224,6 +224,25 @@ TEST(schemas_have_limits) {
     text_free(&schema);
 }
 
+// Searching each of the three lists for each name would pass the limit on work.
+TEST(long_lists_of_names_cost_linear_work) {
+    enum { N = 12000 };
+    Text schema = {0};
+    text_put(&schema, "{'properties':{");
+    for (int i = 0; i < N; i++) text_printf(&schema, "%s'%d':{'$ref':'#/$defs/%d'}", i ? "," : "", i, i);
+    text_put(&schema, "},'$defs':{");
+    for (int i = 0; i < N; i++) text_printf(&schema, "%s'%d':{'type':'null'}", i ? "," : "", i);
+    text_put(&schema, "},'required':[");
+    for (int i = 0; i < N; i++) text_printf(&schema, "%s'%d'", i ? "," : "", i);
+    text_put(&schema, "]}");
+    Error error;
+    Grammar *g = compile(schema.data, CALLS_NONE, false, &error);
+    text_free(&schema);
+    REQUIRE(g, "%s", error.message);
+    CHECK(!accepts(g, "{'0': null}"), "the other properties are required too");
+    grammar_free(g);
+}
+
 TEST(calls_are_spelt_in_each_syntax) {
 #define JSON_CALL(text) CALL_OPEN "\n{'name': " text "}\n" CALL_CLOSE
 #define XML_CALL(name, text) CALL_OPEN "\n<function=" name ">\n" text "</function>\n" CALL_CLOSE
