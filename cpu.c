@@ -404,8 +404,7 @@ INLINE void float_tile(float *sums, int step, const char *const *w, Inputs in, s
     UNROLL for (int i = 0; i < N * R; i++) sums[i / R * SUMS + i % R * step] += totals[i];
 }
 
-// A tile's rows lie `step` apart, so that each runs on into a row of the next tile. That makes R long
-// streams.
+// A tile's rows lie `step` apart, so each runs on into a row of the next tile. That makes R long streams.
 INLINE void float_tiles(float *sums, Block block, Inputs in, Type type, int N) {
     const int R = N == 1 ? TILE_ROWS : N <= TILE_TOKENS / 2 ? 4 : 3, step = CEIL_DIV(block.rows, R);
     const size_t row_size = block.cols * type_size(type);
@@ -831,9 +830,9 @@ typedef struct {
 static void mix_values(float *partials, const float *shares, int n, const Attend *a, const Segment *s,
                        int from, int to) {
     Mix m = {partials, .out_stride = a->width, .weights_stride = SEGMENT, .pages = s->pages};
+    m.width = a->config->head_size;
     for (int base = from - from % PAGE_TOKENS; base < to; base += PAGE_TOKENS) {
-        m.weights = shares + base, m.page = SEGMENT_PAGES + base / PAGE_TOKENS,
-        m.width = a->config->head_size;
+        m.weights = shares + base, m.page = SEGMENT_PAGES + base / PAGE_TOKENS;
         m.from = MAX(from - base, 0), m.to = MIN(to - base, PAGE_TOKENS);
         if (m.from < m.to) mix(m, n);
     }
@@ -1015,7 +1014,6 @@ static Delta delta_of(const Work *work, int t, int h) {
                    .q_scale = 1 / sqrtf((sum_of_squares(q, Dk) + 1e-6f) * Dk),
                    .k_scale = 1 / sqrtf(sum_of_squares(k, Dk) + 1e-6f),
                    .decay = exponential(splat(-expf(w->a_log[h]) * softplus))[0],  // never subnormal
-
                    .beta = 1 / (1 + expf(-b[h]))};
 }
 

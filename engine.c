@@ -116,8 +116,7 @@ struct Engine {
     Statistics published;
 
     Sequences waiting, running;  // oldest first
-
-    double seconds_per_token;  // of a prompt, lately
+    double seconds_per_token;    // of a prompt, lately
     int64_t n_steps, n_arrivals;
     Statistics statistics;
 
@@ -193,10 +192,8 @@ static int gather_best(Candidate *c, const float *logits, int vocab, int k) {
 static inline float quick_exp(float x) {
     float power = x * 1.44269504f, shifted = power + 12582912.0f;  // leaves round(power) in the low bits
     float f = power - (shifted - 12582912.0f);
-    float p =
-        1 +
-        f * (0.69314718f +
-             f * (0.24022648f + f * (0.05550333f + f * (0.00961844f + f * (0.00133989f + f * 0.00015353f)))));
+    float p = 0.00961844f + f * (0.00133989f + f * 0.00015353f);
+    p = 1 + f * (0.69314718f + f * (0.24022648f + f * (0.05550333f + f * p)));
     return float_from_bits((float_bits(p) + (float_bits(shifted) << 23)) & -(uint32_t)(x > -80));
 }
 
@@ -276,8 +273,8 @@ static void apply_constraint(float *logits, const Engine *e, const Sequence *s) 
     }
     if (phase == UNDECIDED && m->think_open >= 0)
         spared[n_spared++] = (Candidate){m->think_open, logits[m->think_open]};
-    int first = phase != THINKING ? 0 : MAX(m->call_open, 0),
-        end = phase != THINKING ? vocab : m->call_open + 1;
+    int first = phase == THINKING ? MAX(m->call_open, 0) : 0;
+    int end = phase == THINKING ? m->call_open + 1 : vocab;
     for (int id = first; id < end; id++)
         if (id >= known || !(allowed[id / 64] >> id % 64 & 1)) logits[id] = -INFINITY;
     for (int i = 0; i < n_spared; i++) logits[spared[i].id] = spared[i].value;
@@ -304,8 +301,8 @@ static int sample(Engine *e, const Sequence *s, int output) {
     const Sampling *p = &r->sampling;
     const Summary *summary = &e->summaries[output];
     uint64_t bits = scramble(scramble(scramble(p->seed) + s->choice % r->n) + s->usage.completion);
-    bool greedy = p->temperature < 1e-5f,
-         adjusted = s->uses || s->constraint || p->n_biases || too_early_to_end(s);
+    bool greedy = p->temperature < 1e-5f;
+    bool adjusted = s->uses || s->constraint || p->n_biases || too_early_to_end(s);
     int vocab = e->info.config.vocab, k = greedy ? 1 : MIN(p->top_k, vocab), n = k;
     Candidate *c = e->candidates;
     if (!adjusted && k && k <= N_BEST) {
@@ -421,8 +418,7 @@ static int find_page(const Engine *e, uint64_t parent, const int *tokens) {
     return NONE;
 }
 
-// The serial that the sequence's next page follows. A first page follows the request's salt, which no page
-// has.
+// The serial that the sequence's next page follows. For a first page that is the request's salt.
 static uint64_t last_serial(const Engine *e, const Sequence *s) {
     if (!s->n_published) return s->job->request.cache_salt | 1ull << 63;
     return e->page_info[s->pages.items[s->n_published - 1]].serial;
@@ -550,8 +546,7 @@ static bool try_to_admit(Engine *e, Sequence *s) {
     return false;
 }
 
-// One that does not fit may be overtaken for as long as an older one runs, since it waits for that one
-// anyway.
+// One that does not fit may be overtaken while an older one runs, since it waits for that one anyway.
 static void admit(Engine *e) {
     int most = MIN(e->info.limits.max_spans, e->slots.size ? e->slots.size - 1 : INT32_MAX);
     int64_t oldest = INT64_MAX;
@@ -625,7 +620,12 @@ static void add_span(Engine *e, Sequence *s, int count, int n_drafts) {
 static void choose_slots(Engine *e, const Share *share, const Span *span, int owed) {
     const Sequence *s = share->sequence;
     Token *first = &e->tokens[span->first], *last = first + span->count - 1;
-    last->save = needs_slot(e, s) ? take_slot(e) : (stock_hold(&e->slots, s->state), s->state);
+    if (needs_slot(e, s)) {
+        last->save = take_slot(e);
+    } else {
+        last->save = s->state;
+        stock_hold(&e->slots, s->state);
+    }
     for (Token *t = last - share->n_drafts; t < last; t++) t->save = take_slot(e);
     for (Token *t = first; t < last - share->n_drafts && !e->options.no_prefix_caching; t++) {
         int end = t->position + 1;
@@ -677,8 +677,8 @@ static void plan_step(Engine *e) {
         if (pending(s) == 1) add_span(e, s, 1, drafts_to_check(e, s));
     }
     double affordable = fmin((b->n_spans ? 0.2 : 1.0) / e->seconds_per_token, limits->max_tokens);
-    int quota = MAX((int)affordable, MAX(b->n_tokens, 16)),
-        end = MIN(b->n_tokens + quota, limits->max_tokens);
+    int quota = MAX((int)affordable, MAX(b->n_tokens, 16));
+    int end = MIN(b->n_tokens + quota, limits->max_tokens);
     for (Sequence *s; b->n_tokens < end && b->n_outputs < limits->max_outputs && (s = next_prompt(e));) {
         int count = MIN(pending(s), end - b->n_tokens);
         if (s->n_scored < s->n_prompt) count = MIN(count, limits->max_outputs - b->n_outputs);
@@ -771,8 +771,11 @@ static void read_outputs(Engine *e, Share *share, double now) {
         } else {
             int id = stream_forced_token(s->stream);
             if (id < 0) id = sample(e, s, output);
-            id < 0 ? end_early(s, FINISH_DEAD_END, "the request's masks and grammar allow no token here")
-                   : report_token(e, s, output, id, now);
+            if (id < 0) {
+                end_early(s, FINISH_DEAD_END, "the request's masks and grammar allow no token here");
+            } else {
+                report_token(e, s, output, id, now);
+            }
             if (guess == s->n_drafts) break;
             bool right = s->drafts[guess++] == id;
             s->trust = right ? MIN(s->trust + 1, e->options.max_drafts) : s->trust / 2;
@@ -837,9 +840,8 @@ static void draft_with_ngrams(Engine *e, Sequence *s) {
     const int *t = s->tokens.items;
     if (!s->seen_after) s->seen_after = allocate(PLACES, sizeof(int));
     for (int end = MAX(s->n_indexed + 1, 3); end <= s->tokens.count; s->n_indexed = end++) {
-        int *place =
-            &s->seen_after[scramble((uint64_t)t[end - 3] << 42 | (uint64_t)t[end - 2] << 21 | t[end - 1]) %
-                           PLACES];
+        uint64_t last_three = (uint64_t)t[end - 3] << 42 | (uint64_t)t[end - 2] << 21 | t[end - 1];
+        int *place = &s->seen_after[scramble(last_three) % PLACES];
         s->echo = s->echo && t[s->echo] == t[end - 1] ? s->echo + 1 : *place;
         *place = end;
     }
@@ -1011,10 +1013,8 @@ static bool read_settings(Engine *e, Error *error) {
 
 static void make_workspace(Engine *e) {
     const Limits *limits = &e->info.limits;
-    int drafts = e->options.max_drafts                   ? e->options.max_drafts
-                 : e->options.speculate == SPECULATE_MTP ? 3
-                                                         : 7;
-    e->options.max_drafts = MIN(drafts, MAX_DRAFTS);
+    if (!e->options.max_drafts) e->options.max_drafts = e->options.speculate == SPECULATE_MTP ? 3 : 7;
+    e->options.max_drafts = MIN(e->options.max_drafts, MAX_DRAFTS);
     if (!e->options.max_queue) e->options.max_queue = 1024;
     e->seconds_per_token = e->info.active_flops / (e->info.is_gpu ? 1e14 : 1e11);
     // Other programs live in a CPU's memory too, so there finished requests keep only so much of it.
@@ -1070,7 +1070,10 @@ static Engine *engine_new(const char *model, const Options *options, Error *erro
     bool bytes_only = dummy && !file_exists(path_join(folder, "tokenizer.json").text);
     ok = ok && (e->tokenizer = tokenizer_open(bytes_only ? NULL : folder, error));
     if (ok) e->info = *model_info(e->model);
-    if (!ok || !read_settings(e, error)) return engine_free(e), NULL;
+    if (!ok || !read_settings(e, error)) {
+        engine_free(e);
+        return NULL;
+    }
     make_workspace(e);
     return e;
 }

@@ -33,7 +33,11 @@ static bool write_tokens(Text *out, const Tokenizer *t, Slice input, bool pieces
     text_put_char(out, '[');
     for (int i = 0; i < ids.count; i++) {
         text_put(out, i ? "," : "");
-        pieces ? write_token(out, t, ids.items[i], false) : text_put_int(out, ids.items[i]);
+        if (pieces) {
+            write_token(out, t, ids.items[i], false);
+        } else {
+            text_put_int(out, ids.items[i]);
+        }
     }
     text_put(out, "]\n");
     free(ids.items);

@@ -201,8 +201,7 @@ struct Backend {
     void (*convolve)(Backend *b, Rows mixed, Rows projected, const DeltaNet *w);
     // The gated delta rule on the q, k and v in `mixed`, then out = norm(o) * silu(z), head by head.
     void (*delta_rule)(Backend *b, Rows out, Rows mixed, Rows projected, const DeltaNet *w);
-    // x += the weighted sum of the top experts by softmax(scores), and of the shared one by sigmoid(its
-    // score).
+    // x += the top experts, weighed by softmax(scores), and the shared one, by the sigmoid of its score.
     void (*experts)(Backend *b, Rows x, Rows in, Rows scores, const Experts *w);
     void (*summarize)(Backend *b, Rows logits);  // one Summary for each row, for `run` to return
 };
@@ -298,8 +297,8 @@ typedef enum {
 } Finish;
 
 typedef struct {
-    int prompt, cached, completion,
-        reasoning;  // tokens; `cached` is a part of `prompt`, `reasoning` of `completion`
+    int prompt, cached;         // tokens, and those of them that the cache held
+    int completion, reasoning;  // tokens, and those of them that were thinking
 } Usage;
 
 typedef struct {  // what the raw logits said of a token

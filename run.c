@@ -247,10 +247,9 @@ static bool read_shapes(Config *c, const Architecture *a, const cJSON *json, Err
               read_size(&c->kv_heads, json, "num_key_value_heads", c->heads, c->heads, error) &&
               read_size(&c->head_size, json, "head_dim", a->head_size ? a->head_size : c->channels / c->heads,
                         MAX_HEAD_SIZE, error);
+    const char *experts_key = json_get(json, "num_local_experts") ? "num_local_experts" : "num_experts";
     if (ok && a->experts)
-        ok = read_size(&c->n_experts, json,
-                       json_get(json, "num_local_experts") ? "num_local_experts" : "num_experts", 0, 1024,
-                       error) &&
+        ok = read_size(&c->n_experts, json, experts_key, 0, 1024, error) &&
              read_size(&c->top_experts, json, "num_experts_per_tok", 0, MIN(c->n_experts, 32), error) &&
              read_size(&c->expert_hidden, json, "moe_intermediate_size", 0, 1 << 16, error) &&
              (!a->hybrid ||
@@ -362,8 +361,8 @@ static bool read_rope(Design *d, const cJSON *json, Error *error) {
 // name, and finds the size of a block.
 static bool read_quantization(Design *d, const cJSON *json, Error *error) {
     const char *method = json_string(json, "quant_method", "modelopt"), *refused = NULL;
-    const cJSON *block = json_get(json, "weight_block_size"), *group,
-                *groups = json_get(json, "config_groups");
+    const cJSON *block = json_get(json, "weight_block_size");
+    const cJSON *group, *groups = json_get(json, "config_groups");
     if (!strcmp(method, "fp8")) {
         if (strcmp(json_string(json, "fmt", "e4m3"), "e4m3")) refused = json_string(json, "fmt", "");
     } else if (!strcmp(method, "modelopt")) {
@@ -649,8 +648,8 @@ static void load_delta_net(Loader *l, DeltaNet *w, const Config *c) {
     w->conv = load_floats(l, "linear_attn.conv1d", ".weight", M, c->conv_taps, 0);
     w->a_log = load_floats(l, "linear_attn.A_log", "", 1, Hv, 0);
     w->dt_bias = load_floats(l, "linear_attn.dt_bias", "", 1, Hv, 0);
-    w->norm =
-        load_floats(l, "linear_attn.norm", ".weight", 1, Dv, !l->model->checkpoint);  // not zero-centred
+    // Unlike a hybrid's other norms, this one is stored as it is used.
+    w->norm = load_floats(l, "linear_attn.norm", ".weight", 1, Dv, !l->model->checkpoint);
 }
 
 static void load_mlp(Loader *l, Mlp *w, const char *name, int C, int I) {
@@ -816,8 +815,8 @@ static double room_left(Backend *b, const Options *o) {
 static bool plan_cache(ModelInfo *info, const Options *o, double room, Error *error) {
     Limits *limits = &info->limits;
     int context_pages = CEIL_DIV(limits->max_context, PAGE_TOKENS);
-    double one_context = context_pages * info->page_bytes,
-           all_slots = (2 * limits->max_spans + 32) * info->slot_bytes;
+    double one_context = context_pages * info->page_bytes;
+    double all_slots = (2 * limits->max_spans + 32) * info->slot_bytes;
     double bytes = o->cache_bytes ? (double)o->cache_bytes
                    : info->is_gpu ? room
                                   : fmin(room, fmax(4 * GIB, one_context) + all_slots);
@@ -858,11 +857,17 @@ static bool make_cache(Model *m, const Options *o, double room, Error *error) {
     }
     if (!plan_cache(info, o, room, error)) return false;
     bool ok = true;
-    for (Layer *w = m->layers; ok && w < m->layers + n_layers; w++)
-        ok = w->recurrent ? (w->delta_net.windows = b->allocate(b, info->n_slots * window)) &&
-                                (w->delta_net.states = b->allocate(b, info->n_slots * state))
-                          : (w->attention.keys = b->allocate(b, info->n_pages * page)) &&
-                                (w->attention.values = b->allocate(b, info->n_pages * page));
+    for (Layer *w = m->layers; ok && w < m->layers + n_layers; w++) {
+        if (w->recurrent) {
+            w->delta_net.windows = b->allocate(b, info->n_slots * window);
+            w->delta_net.states = b->allocate(b, info->n_slots * state);
+            ok = w->delta_net.windows && w->delta_net.states;
+        } else {
+            w->attention.keys = b->allocate(b, info->n_pages * page);
+            w->attention.values = b->allocate(b, info->n_pages * page);
+            ok = w->attention.keys && w->attention.values;
+        }
+    }
     return ok || fail(error, "%s has no room for a cache of %.2f GiB. Lower --%s", b->name,
                       (info->n_pages * info->page_bytes + info->n_slots * info->slot_bytes) / GIB,
                       b->is_gpu && !o->cache_bytes ? "gpu-memory-utilization" : "kv-cache-memory-bytes");

@@ -117,6 +117,8 @@ typedef struct {
     atomic_bool gone;
 } Connection;
 
+#define reject(c, status, ...) (problem_set(&(c)->x.problem, status, NULL, __VA_ARGS__), false)
+
 static const char *header(const Connection *c, int which) { return text_slice(&c->headers[which]).data; }
 
 // Waits for more bytes. Between two requests, the server's stopping ends the wait too.
@@ -125,10 +127,7 @@ static bool fill(Connection *c, bool idle) {
         struct pollfd waits[] = {{c->socket, POLLIN, 0}, {idle ? stop_pipe[0] : -1, POLLIN, 0}};
         int ready = poll(waits, 2, (int)ceil(1000 * fmax(c->deadline - clock_seconds(), 0)));
         if (ready < 0 && errno == EINTR) continue;
-        if (ready == 0 && !idle) {
-            problem_set(&c->x.problem, 408, NULL, "the request did not arrive in time");
-            return false;
-        }
+        if (ready == 0 && !idle) return reject(c, 408, "the request did not arrive in time");
         ssize_t n = waits[0].revents ? recv(c->socket, c->buffer, sizeof c->buffer, 0) : 0;
         c->start = 0, c->end = MAX(n, 0), c->gone = n <= 0;
     }
@@ -143,16 +142,15 @@ static bool read_line(Connection *c) {
         const char *from = c->buffer + c->start;
         newline = memchr(from, '\n', c->end - c->start);
         size_t n = newline ? (size_t)(newline - from) + 1 : c->end - c->start;
-        if (n > c->head_left)
-            return problem_set(&c->x.problem, 431, NULL, "the headers are over %d bytes", MAX_HEAD), false;
+        if (n > c->head_left) return reject(c, 431, "the headers are over %d bytes", MAX_HEAD);
         text_add(&c->line, from, n);
         c->start += n, c->head_left -= n;
     }
-    text_truncate(&c->line,
-                  c->line.length - 1 - (c->line.length > 1 && c->line.data[c->line.length - 2] == '\r'));
+    bool has_return = c->line.length > 1 && c->line.data[c->line.length - 2] == '\r';
+    text_truncate(&c->line, c->line.length - 1 - has_return);
     for (size_t i = 0; i < c->line.length; i++)
         if ((uint8_t)c->line.data[i] < ' ' && c->line.data[i] != '\t')
-            return refuse(&c->x.problem, NULL, "this is not HTTP: a line holds a control character");
+            return reject(c, 400, "this is not HTTP: a line holds a control character");
     return true;
 }
 
@@ -164,7 +162,7 @@ static bool read_request_line(Connection *c) {
     char *rest, *method = strtok_r(c->request_line.data, " ", &rest), *path = strtok_r(NULL, " ", &rest);
     const char *version = strtok_r(NULL, "", &rest);
     if (!version || (strcmp(version, "HTTP/1.1") && strcmp(version, "HTTP/1.0")))
-        return refuse(&c->x.problem, NULL, "the request must begin METHOD PATH HTTP/1.1");
+        return reject(c, 400, "the request must begin METHOD PATH HTTP/1.1");
     if (starts_with(path, "http://") && strchr(path + 7, '/')) path = strchr(path + 7, '/');
     size_t length = strcspn(path, "?#");
     path[length - (length > 1 && path[length - 1] == '/')] = 0;
@@ -177,8 +175,7 @@ static bool read_headers(Connection *c, bool keep) {
     while (read_line(c)) {
         if (!c->line.length) return true;
         size_t name = strcspn(c->line.data, ": \t");
-        if (!name || c->line.data[name] != ':')
-            return refuse(&c->x.problem, NULL, "a header must be NAME: VALUE");
+        if (!name || c->line.data[name] != ':') return reject(c, 400, "a header must be NAME: VALUE");
         while (strchr(" \t", c->line.data[c->line.length - 1])) text_truncate(&c->line, c->line.length - 1);
         const char *value = c->line.data + name + 1;
         c->line.data[name] = 0;
@@ -191,9 +188,7 @@ static bool read_headers(Connection *c, bool keep) {
 }
 
 static bool check_size(Connection *c, size_t more) {
-    if (more > MAX_BODY - c->body.length)
-        problem_set(&c->x.problem, 413, NULL, "the body is over %d MiB", MAX_BODY >> 20);
-    return !c->x.problem.status;
+    return more <= MAX_BODY - c->body.length || reject(c, 413, "the body is over %d MiB", MAX_BODY >> 20);
 }
 
 // A body may take long, so long as it keeps coming: each 10 kB earns it another second.
@@ -205,22 +200,20 @@ static bool read_body_bytes(Connection *c, size_t count) {
         c->start += n, c->body_counted += n;
         c->deadline = fmin(c->deadline + (double)n / 10000, clock_seconds() + c->server->options->timeout);
         if (atomic_fetch_add(&c->server->body_bytes, n) > MAX_ALL_BODIES && c->body.length > MAX_HEAD)
-            return problem_set(&c->x.problem, 503, NULL,
-                               "too many large requests are in progress. Try again shortly"),
-                   false;
+            return reject(c, 503, "too many large requests are in progress. Try again shortly");
     }
     return true;
 }
 
 static bool read_chunks(Connection *c) {
     for (c->head_left = MAX_HEAD; read_line(c); c->head_left = MAX_HEAD) {
-        size_t digits = strspn(c->line.data, "0123456789abcdefABCDEF"),
-               size = strtoull(c->line.data, NULL, 16);
+        size_t digits = strspn(c->line.data, "0123456789abcdefABCDEF");
+        size_t size = strtoull(c->line.data, NULL, 16);
         if (!digits || !strchr("; \t", c->line.data[digits]))
-            return refuse(&c->x.problem, NULL, "a chunk must begin with its size");
+            return reject(c, 400, "a chunk must begin with its size");
         if (!size) return read_headers(c, false);
         if (!check_size(c, size) || !read_body_bytes(c, size) || !read_line(c)) return false;
-        if (c->line.length) return refuse(&c->x.problem, NULL, "a chunk is longer than its size");
+        if (c->line.length) return reject(c, 400, "a chunk is longer than its size");
     }
     return false;
 }
@@ -228,13 +221,12 @@ static bool read_chunks(Connection *c) {
 static bool send_all(Connection *c, Slice head, Slice body, Slice tail);
 
 static bool read_body(Connection *c) {
-    Problem *p = &c->x.problem;
     const char *length = header(c, LENGTH), *transfer = header(c, TRANSFER), *encoding = header(c, ENCODING);
-    if (length[strspn(length, "0123456789")]) return refuse(p, NULL, "Content-Length must be one number");
+    if (length[strspn(length, "0123456789")]) return reject(c, 400, "Content-Length must be one number");
     if (*transfer && (strcasecmp(transfer, "chunked") || *length))
-        return refuse(p, NULL, "Transfer-Encoding must be chunked, with no Content-Length");
+        return reject(c, 400, "Transfer-Encoding must be chunked, with no Content-Length");
     if (*encoding && strcasecmp(encoding, "identity"))
-        return problem_set(p, 415, NULL, "a compressed body is not supported"), false;
+        return reject(c, 415, "a compressed body is not supported");
     size_t size = strtoull(length, NULL, 10);
     if (!check_size(c, size)) return false;
     if (c->is_http_1_1 && !strcasecmp(header(c, EXPECT), "100-continue"))
@@ -341,8 +333,8 @@ static void send_reply(Connection *c, const Route *route) {
     int status = x->problem.status ? x->problem.status : 200;
     if (status != 200) {
         if (!c->head_sent) text_truncate(&x->out, 0), x->content_type = NULL, x->streaming = false;
-        (route && route->write_error ? route->write_error : write_openai_error)(&x->out, &x->problem,
-                                                                                c->head_sent);
+        ErrorWriter *write_error = route && route->write_error ? route->write_error : write_openai_error;
+        write_error(&x->out, &x->problem, c->head_sent);
         if (x->service->log_level) log_problem(c);
     }
     if (x->streaming) {
@@ -375,10 +367,9 @@ static bool check_origin(Connection *c) {
                              (!strcmp(allowed->valuestring, "*") || !strcmp(allowed->valuestring, origin));
     bool our_page = host && !strcasecmp(host + 3, header(c, HOST)) &&
                     (!c->server->is_local || options->api_key || names_this_machine(host + 3));
-    if (!c->origin_allowed && !our_page)
-        problem_set(&c->x.problem, 403, NULL,
-                    "web pages of the origin %.100s may not call this server. See --allowed-origins", origin);
-    return !c->x.problem.status;
+    if (c->origin_allowed || our_page) return true;
+    return reject(c, 403, "web pages of the origin %.100s may not call this server. See --allowed-origins",
+                  origin);
 }
 
 // Takes as long for a near miss as for a far one.
@@ -389,19 +380,16 @@ static bool is_key(const char *given, const char *key) {
 }
 
 static bool check_access(Connection *c, const Route *route) {
-    Problem *p = &c->x.problem;
     const char *key = c->server->options->api_key, *bearer = header(c, AUTHORIZATION);
     bearer = strncasecmp(bearer, "Bearer ", 7) ? "" : bearer + 7;
     if (!check_origin(c)) return false;
-    if (!route) problem_set(p, 404, NULL, "there is no route %.100s", c->x.path);
-    if (!route || !strcmp(c->method, "OPTIONS")) return !p->status;
-    if (strcmp(strcmp(c->method, "HEAD") ? c->method : "GET", route->method))
-        problem_set(p, 405, NULL, "%s takes %s", route->path, route->method);
-    if (key && !route->open && !is_key(bearer, key) && !is_key(header(c, API_KEY), key)) {
-        problem_set(p, 401, NULL, "the API key is missing or wrong");
-        p->code = p->status == 401 ? "invalid_api_key" : NULL;
-    }
-    return !p->status;
+    if (!route) return reject(c, 404, "there is no route %.100s", c->x.path);
+    if (!strcmp(c->method, "OPTIONS")) return true;
+    const char *method = strcmp(c->method, "HEAD") ? c->method : "GET";
+    if (strcmp(method, route->method)) return reject(c, 405, "%s takes %s", route->path, route->method);
+    if (!key || route->open || is_key(bearer, key) || is_key(header(c, API_KEY), key)) return true;
+    c->x.problem.code = "invalid_api_key";
+    return reject(c, 401, "the API key is missing or wrong");
 }
 
 static void call_handler(Connection *c, const Route *route) {
@@ -510,8 +498,7 @@ static void welcome(Server *server, int client) {
     struct timeval patience = {(time_t)timeout, (suseconds_t)(fmod(timeout, 1) * 1e6)};
     fcntl(client, F_SETFL, 0);
     setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
-    setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1},
-               sizeof(int));  // a token should not wait for the next
+    setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));  // no token waits for the next
     Connection *c = allocate(1, sizeof *c);
     c->server = server, c->socket = client;
     pthread_t thread;

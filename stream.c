@@ -34,8 +34,8 @@ static Part count_token(Counter *c, Tag tag) {
     if (c->phase == THINKING && tag != TAG_CALL)                      // R5: a tool call ends the thinking
         part = tag == TAG_CLOSE ? PART_FRAME : PART_THOUGHT;
     c->count += part != PART_ANSWER;  // R3: both tags count
-    c->phase =
-        part == PART_ANSWER || tag == TAG_CLOSE ? ANSWERING : THINKING;  // R6: and there is no way back
+    bool is_over = part == PART_ANSWER || tag == TAG_CLOSE;
+    c->phase = is_over ? ANSWERING : THINKING;  // R6: and there is no way back
     return part;
 }
 
@@ -217,8 +217,7 @@ static void end_content(Stream *s) {
 
 static const cJSON *find_function(const Stream *s, const char *name) {
     for (const cJSON *tool = s->rules.tools->child; tool; tool = tool->next)
-        if (!strcmp(json_string(json_get(tool, "function"), "name", ""), name))
-            return json_get(tool, "function");
+        if (json_is(json_get(tool, "function"), "name", name)) return json_get(tool, "function");
     return NULL;
 }
 
@@ -231,9 +230,13 @@ static void say_arguments(Stream *s, Slice bytes) {
 static void say_escaped(Stream *s, Slice bytes) {
     Text *escaped = &s->call.early;  // which XML has no other use for
     text_truncate(escaped, 0);
-    for (size_t i = 0; i < bytes.length; i++)
-        bytes.data[i] & 0x80 ? text_put_char(escaped, bytes.data[i])
-                             : json_escape(escaped, (Slice){bytes.data + i, 1});
+    for (size_t i = 0; i < bytes.length; i++) {
+        if (bytes.data[i] & 0x80) {
+            text_put_char(escaped, bytes.data[i]);
+        } else {
+            json_escape(escaped, (Slice){bytes.data + i, 1});
+        }
+    }
     say_arguments(s, text_slice(escaped));
 }
 
@@ -279,8 +282,13 @@ static void end_json_member(Stream *s) {
     // Without tags, only the name of a tool tells a call from an answer in JSON.
     if (key_is(c, "\"name\"") && !c->named && string && *string && (c->tagged || find_function(s, string)))
         name_call(s, slice_of(string));
-    if (key_is_arguments(c) && !c->has_arguments && !c->early.length && !cJSON_IsNull(value))
-        string ? json_bytes(&c->early, string) : text_add(&c->early, c->word.data, c->word.length);
+    if (key_is_arguments(c) && !c->has_arguments && !c->early.length && !cJSON_IsNull(value)) {
+        if (string) {
+            json_bytes(&c->early, string);
+        } else {
+            text_add(&c->early, c->word.data, c->word.length);
+        }
+    }
     if (c->named) say_arguments(s, text_slice(&c->early)), c->early.length = 0;
     cJSON_Delete(value);
     bool hopeless = !c->tagged && !c->named && !key_is_arguments(c) && !key_is(c, "\"type\"");
@@ -313,7 +321,11 @@ static void read_json_call(Stream *s, char byte) {
     c->new_line = byte == '\n';
     c->in_string ^= byte == '"' && !c->escaped;
     c->escaped = c->in_string && byte == '\\' && !c->escaped;
-    c->streaming ? say_arguments(s, (Slice){&byte, 1}) : text_put_char(&c->word, byte);
+    if (c->streaming) {
+        say_arguments(s, (Slice){&byte, 1});
+    } else {
+        text_put_char(&c->word, byte);
+    }
 }
 
 // What a schema's $ref, such as "#/$defs/Name", points to. Or NULL.
@@ -347,7 +359,6 @@ static int types_of(const cJSON *schema, const cJSON *root, int *visits) {
     for (size_t i = 0; i < COUNT(within); i++) bits |= types_of(json_get(schema, within[i]), root, visits);
     const cJSON *value, *values = json_get(schema, "enum"), *constant = json_get(schema, "const");
     cJSON_ArrayForEach (value, values) bits |= value->type;
-
     return bits | (constant ? constant->type : 0) | types_of(referent(schema, root), root, visits);
 }
 
@@ -383,7 +394,11 @@ static void end_xml_value(Stream *s) {
 }
 
 static void add_to_xml_value(Stream *s, Slice bytes) {
-    s->call.streaming ? say_escaped(s, bytes) : text_add(&s->call.word, bytes.data, bytes.length);
+    if (s->call.streaming) {
+        say_escaped(s, bytes);
+    } else {
+        text_add(&s->call.word, bytes.data, bytes.length);
+    }
 }
 
 static void read_xml_value(Stream *s, char byte) {
@@ -569,8 +584,10 @@ static void route_text(Stream *s, int id, Part part) {
     EventKind kind = part == PART_THOUGHT && separate ? EVENT_REASONING : EVENT_CONTENT;
     if (is_plain(s, bytes)) {
         events_add(s->out, kind, s->choice, bytes);
+    } else if (kind == EVENT_REASONING) {
+        say(s, kind, bytes);
     } else {
-        kind == EVENT_REASONING ? say(s, kind, bytes) : say_content(s, bytes);
+        say_content(s, bytes);
     }
 }
 

@@ -10,27 +10,13 @@
  *   4. The routes, and errors */
 #include "api/api.h"
 
-static bool has(const cJSON *object, const char *name, const char *value) {
-    return !strcmp(json_string(object, name, ""), value);
-}
-
-static void copy_member(cJSON *to, const char *new_name, const cJSON *from, const char *name) {
-    if (json_get(from, name)) json_set(to, new_name, cJSON_Duplicate(json_get(from, name), true));
-}
-
 // Gives `wrapper` the member {"function": {"name": ...}}, for a tool, a call or a choice.
 static cJSON *add_function(cJSON *wrapper, const cJSON *named, const char *where, Problem *p) {
     if (!*json_string(named, "name", "")) problem_set(p, 400, where, "a tool in %s has no name", where);
     cJSON_AddStringToObject(wrapper, "type", "function");
     cJSON *function = cJSON_AddObjectToObject(wrapper, "function");
-    copy_member(function, "name", named, "name");
+    json_copy(function, "name", named, "name");
     return function;
-}
-
-static cJSON *add_object(cJSON *list) {
-    cJSON *object = cJSON_CreateObject();
-    cJSON_AddItemToArray(list, object);
-    return object;
 }
 
 // ---- 1. Messages ------------------------------------------------------------
@@ -40,7 +26,7 @@ static void add_paragraph(Text *out, const char *text) {
 }
 
 static const char *block_text(const cJSON *block, Problem *p) {
-    if (!has(block, "type", "text") || !json_string(block, "text", NULL))
+    if (!json_is(block, "type", "text") || !json_string(block, "text", NULL))
         problem_set(p, 400, "messages",
                     "a block of the type '%.40s' holds no text: this server reads no images or documents",
                     json_string(block, "type", ""));
@@ -59,7 +45,7 @@ static void add_text(Text *out, const cJSON *object, const char *name, Problem *
 
 // Takes the content, and leaves it empty.
 static cJSON *add_turn(cJSON *turns, const char *role, Text *content) {
-    cJSON *turn = add_object(turns);
+    cJSON *turn = json_add_object(turns);
     cJSON_AddStringToObject(turn, "role", role);
     cJSON_AddStringToObject(turn, "content", text_slice(content).data);
     text_free(content);
@@ -70,7 +56,7 @@ static void read_result(cJSON *turns, const cJSON *block, Problem *p) {
     Text result = {0};
     if (field_bool(p, block, "is_error", false)) text_put(&result, "Error:");
     add_text(&result, block, "content", p);
-    copy_member(add_turn(turns, "tool", &result), "tool_call_id", block, "tool_use_id");
+    json_copy(add_turn(turns, "tool", &result), "tool_call_id", block, "tool_use_id");
 }
 
 // Each tool result is a turn of its own, and the rest of the message follows them.
@@ -82,22 +68,26 @@ static void read_message(cJSON *turns, const cJSON *message, const char *role, P
     if (!blocks) problem_set(p, 400, "messages", "each of messages needs content");
     add_paragraph(&text, json_string(message, "content", ""));
     cJSON_ArrayForEach (block, blocks) {
-        if (is_assistant && has(block, "type", "thinking")) {
+        if (is_assistant && json_is(block, "type", "thinking")) {
             add_paragraph(&thinking, field_string(p, block, "thinking", ""));
-        } else if (is_assistant && has(block, "type", "tool_use")) {
-            cJSON *call = add_object(calls);
-            copy_member(call, "id", block, "id");
+        } else if (is_assistant && json_is(block, "type", "tool_use")) {
+            cJSON *call = json_add_object(calls);
+            json_copy(call, "id", block, "id");
             field(p, block, "input", cJSON_Object);
-            copy_member(add_function(call, block, "messages", p), "arguments", block, "input");
-        } else if (!is_assistant && has(block, "type", "tool_result")) {
+            json_copy(add_function(call, block, "messages", p), "arguments", block, "input");
+        } else if (!is_assistant && json_is(block, "type", "tool_result")) {
             read_result(turns, block, p), has_results = true;
-        } else if (!has(block, "type", "redacted_thinking")) {
+        } else if (!json_is(block, "type", "redacted_thinking")) {
             add_paragraph(&text, block_text(block, p));
         }
     }
     cJSON *turn = text.length || !has_results ? add_turn(turns, role, &text) : NULL;
     if (thinking.length) cJSON_AddStringToObject(turn, "reasoning_content", thinking.data);
-    calls->child ? json_set(turn, "tool_calls", calls) : cJSON_Delete(calls);
+    if (calls->child) {
+        json_set(turn, "tool_calls", calls);
+    } else {
+        cJSON_Delete(calls);
+    }
     text_free(&thinking);
 }
 
@@ -109,11 +99,11 @@ static void read_messages(cJSON *body, Problem *p) {
     cJSON *turns = cJSON_CreateArray();
     Text system = {0};
     add_text(&system, body, "system", p);
-    for (; m && has(m, "role", "system"); m = m->next) add_text(&system, m, "content", p);
+    for (; m && json_is(m, "role", "system"); m = m->next) add_text(&system, m, "content", p);
     if (system.length) add_turn(turns, "system", &system);
     for (; m && !p->status; m = m->next) {
-        bool is_assistant = has(m, "role", "assistant");
-        if (!is_assistant && !has(m, "role", "user") && !has(m, "role", "system"))
+        bool is_assistant = json_is(m, "role", "assistant");
+        if (!is_assistant && !json_is(m, "role", "user") && !json_is(m, "role", "system"))
             problem_set(p, 400, "messages", "each of messages needs a role of user, assistant or system");
         read_message(turns, m, is_assistant ? "assistant" : "user", p);
         if (m->next || !is_assistant) continue;
@@ -135,11 +125,11 @@ static void read_tools(cJSON *body, Problem *p) {
             problem_set(p, 400, "tools", "tools of the type %.40s are not supported", type);
         if (!field(p, tool, "input_schema", cJSON_Object))
             problem_set(p, 400, "tools", "each of tools needs an input_schema");
-        cJSON *function = add_function(add_object(functions), tool, "tools", p);
-        copy_member(function, "description", tool, "description");
-        copy_member(function, "parameters", tool, "input_schema");
-        copy_member(function, "examples", tool, "input_examples");
-        copy_member(function, "strict", tool, "strict");
+        cJSON *function = add_function(json_add_object(functions), tool, "tools", p);
+        json_copy(function, "description", tool, "description");
+        json_copy(function, "parameters", tool, "input_schema");
+        json_copy(function, "examples", tool, "input_examples");
+        json_copy(function, "strict", tool, "strict");
     }
     json_set(body, "tools", functions);
 }
@@ -147,8 +137,8 @@ static void read_tools(cJSON *body, Problem *p) {
 static void read_tool_choice(cJSON *body, Problem *p) {
     const cJSON *choice = field(p, body, "tool_choice", cJSON_Object);
     if (!choice) return;
-    bool any = has(choice, "type", "any"), named = has(choice, "type", "tool");
-    if (!any && !named && !has(choice, "type", "auto") && !has(choice, "type", "none"))
+    bool any = json_is(choice, "type", "any"), named = json_is(choice, "type", "tool");
+    if (!any && !named && !json_is(choice, "type", "auto") && !json_is(choice, "type", "none"))
         problem_set(p, 400, "tool_choice", "tool_choice.type must be auto, any, tool or none");
     if (field_bool(p, choice, "disable_parallel_tool_use", false))
         json_set(body, "parallel_tool_calls", cJSON_CreateFalse());
@@ -161,14 +151,14 @@ static void read_tool_choice(cJSON *body, Problem *p) {
 static void read_output_config(cJSON *body, Problem *p) {
     const cJSON *config = field(p, body, "output_config", cJSON_Object);
     const cJSON *given = field(p, config, "format", cJSON_Object);
-    copy_member(body, "reasoning_effort", config, "effort");
+    json_copy(body, "reasoning_effort", config, "effort");
     if (!given && !(given = field(p, body, "output_format", cJSON_Object))) return;  // its earlier name
-    if (!has(given, "type", "json_schema") || !json_get(given, "schema"))
+    if (!json_is(given, "type", "json_schema") || !json_get(given, "schema"))
         problem_set(p, 400, "output_config.format",
                     "output_config.format must be of the type json_schema, with a schema");
     cJSON *format = cJSON_CreateObject();
-    copy_member(format, "type", given, "type");
-    copy_member(cJSON_AddObjectToObject(format, "json_schema"), "schema", given, "schema");
+    json_copy(format, "type", given, "type");
+    json_copy(cJSON_AddObjectToObject(format, "json_schema"), "schema", given, "schema");
     json_set(body, "response_format", format);
 }
 
@@ -195,11 +185,11 @@ static bool read_request(cJSON *body, Problem *p) {
     read_tool_choice(body, p);
     read_output_config(body, p);
     const cJSON *thinking = field(p, body, "thinking", cJSON_Object);
-    if (thinking && !has(thinking, "type", "enabled") && !has(thinking, "type", "adaptive") &&
-        !has(thinking, "type", "disabled"))
+    if (thinking && !json_is(thinking, "type", "enabled") && !json_is(thinking, "type", "adaptive") &&
+        !json_is(thinking, "type", "disabled"))
         problem_set(p, 400, "thinking", "thinking.type must be enabled, adaptive or disabled");
-    if (has(thinking, "display", "omitted")) json_set(body, "include_reasoning", cJSON_CreateFalse());
-    copy_member(body, "stop", body, "stop_sequences");
+    if (json_is(thinking, "display", "omitted")) json_set(body, "include_reasoning", cJSON_CreateFalse());
+    json_copy(body, "stop", body, "stop_sequences");
     json_set(body, "n", cJSON_CreateNumber(1));  // whatever the server's default
     return !p->status;
 }
@@ -268,7 +258,11 @@ static void say(Reply *r, BlockKind kind, Slice text) {
     const char *type = kind == TEXT_BLOCK ? "text" : "thinking";
     if (kind != r->kind) end_block(r), begin_block(r, kind);
     if (kind == THINKING_BLOCK && r->query.hide_reasoning) return;
-    r->query.stream ? send_delta(r, type, type, text) : json_escape(r->out, text);
+    if (r->query.stream) {
+        send_delta(r, type, type, text);
+    } else {
+        json_escape(r->out, text);
+    }
 }
 
 // A call that was cut off, or whose arguments are no object, cannot be a tool_use. It becomes text.
@@ -278,8 +272,11 @@ static void release_call(Reply *r) {
     cJSON *input = json_parse(arguments.data, arguments.length, &(Error){0});
     if (cJSON_IsObject(input)) {
         begin_block(r, CALL_BLOCK);
-        r->query.stream ? send_delta(r, "input_json", "partial_json", arguments)
-                        : text_add(r->out, arguments.data, arguments.length);
+        if (r->query.stream) {
+            send_delta(r, "input_json", "partial_json", arguments);
+        } else {
+            text_add(r->out, arguments.data, arguments.length);
+        }
     } else {
         text_put_char(&r->name, ' '), text_add(&r->name, arguments.data, arguments.length);
         say(r, TEXT_BLOCK, text_slice(&r->name));
@@ -330,7 +327,11 @@ static void write_ending(const Reply *r) {
                 : r->stop.length           ? "stop_sequence"
                 : r->n_calls               ? "tool_use"
                                            : "end_turn");
-    r->stop.length ? json_quote(r->out, text_slice(&r->stop)) : text_put(r->out, "null");
+    if (r->stop.length) {
+        json_quote(r->out, text_slice(&r->stop));
+    } else {
+        text_put(r->out, "null");
+    }
     text_put(r->out, q->stream ? "}" : ""), put_usage(r->out, q->usage);
     if (q->stream) text_put(r->out, "\n\n"), begin_event(r->out, "message_stop"), text_put(r->out, "}\n\n");
 }
@@ -375,7 +376,11 @@ void write_anthropic_error(Text *out, const Problem *p, bool in_stream) {
     for (size_t i = 0; i < COUNT(names); i++) {
         if (strcmp(p->field, names[i][0])) continue;
         text_put(out, names[i][1]);
-        starts_with(message, p->field) ? (void)(message += strlen(p->field)) : text_put(out, ": ");
+        if (starts_with(message, p->field)) {
+            message += strlen(p->field);
+        } else {
+            text_put(out, ": ");
+        }
     }
     json_escape(out, slice_of(message));
     text_put(out, in_stream ? "\"}}\n\n" : "\"}}");

@@ -1,5 +1,4 @@
-/* api.h: what the wire formats share. Each turns its JSON into one Query, and the Query's events into its
- * JSON.
+/* api.h: what the wire formats share. Each turns its JSON into one Query, and its events back into JSON.
  *
  *   chat.c        messages -> a prompt, by the model's own template
  *   query.c       OpenAI's fields -> a Request; then its events, one by one
@@ -7,7 +6,8 @@
  *   responses.c   /v1/responses, as a translation to a chat request
  *   anthropic.c   /v1/messages, likewise
  *   structured.c  response_format and forced tool calls -> a Constraint
- *   metrics.c     /metrics */
+ *   metrics.c     /metrics
+ *   page.c        /, the chat page of page.html */
 #ifndef PONDER_API_H
 #define PONDER_API_H
 
@@ -123,8 +123,8 @@ void random_hex(char out[25]);
 
 // ---- The other files ----
 
-bool structured_read(Query *q, Exchange *x,
-                     const cJSON *required_tools);  // those of which one must be called
+// Gives the query its Constraint, if it asks for one. One of `required_tools`, if any, must be called.
+bool structured_read(Query *q, Exchange *x, const cJSON *required_tools);
 
 void metrics_count_token(double wait, bool is_first);
 void metrics_count_finish(const Event *finish, double submitted, double first_token);
@@ -148,7 +148,7 @@ typedef struct {
 } ServerOptions;
 
 int server_bind(const ServerOptions *options, Error *error);  // a socket, or -1
-bool server_run(int listener, const ServerOptions *options, const Service *service,
-                Error *error);  // until SIGTERM
+// Serves until SIGINT or SIGTERM.
+bool server_run(int listener, const ServerOptions *options, const Service *service, Error *error);
 
 #endif

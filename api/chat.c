@@ -94,8 +94,8 @@ static void prepare_message(const Chat *chat, cJSON *message, Problem *p) {
     cJSON *calls = field(p, message, "tool_calls", cJSON_Array), *call;
     cJSON_ArrayForEach (call, calls) prepare_call(chat, call, p);
     bool has_calls = calls && calls->child;
-    if (!has_calls)
-        cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");  // templates ask if it is there
+    // Templates ask whether the member is there, not whether it is empty.
+    if (!has_calls) cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");
 
     const cJSON *content = field(p, message, "content", cJSON_String | cJSON_Array);
     if (cJSON_IsArray(content)) join_parts(chat, message, content, p);
@@ -113,7 +113,7 @@ static void prepare_message(const Chat *chat, cJSON *message, Problem *p) {
 static void join_leading_system(cJSON *messages) {
     Text joined = {0};
     int n = 0;
-    for (const cJSON *m = messages->child; m && !strcmp(json_string(m, "role", ""), "system"); m = m->next)
+    for (const cJSON *m = messages->child; m && json_is(m, "role", "system"); m = m->next)
         text_printf(&joined, n++ ? "\n\n%s" : "%s", json_string(m, "content", ""));
     if (n > 1) json_set(messages->child, "content", cJSON_CreateString(joined.data));
     while (n-- > 1) cJSON_DeleteItemFromArray(messages, 1);
@@ -144,8 +144,8 @@ const char *chat_effort(const cJSON *body, Problem *p) {
     const cJSON *reasoning = json_get(body, "reasoning");
     const char *effort =
         field_string(p, body, "reasoning_effort", field_string(p, reasoning, "effort", NULL));
-    bool off = !field_bool(p, reasoning, "enabled", true) ||
-               !strcmp(json_string(json_get(body, "thinking"), "type", ""), "disabled");
+    bool off =
+        !field_bool(p, reasoning, "enabled", true) || json_is(json_get(body, "thinking"), "type", "disabled");
     if (effort && !is_one_of(effort, efforts, COUNT(efforts)))
         problem_set(p, 400, "reasoning_effort",
                     "reasoning_effort must be none, minimal, low, medium, high, xhigh or max");
@@ -270,12 +270,18 @@ static bool renders(const Chat *chat, const char *request, const char *expected)
     return ok;
 }
 
+static CallSyntax find_call_syntax(const char *source, const Tokenizer *t) {
+    bool tagged = strstr(source, "<tool_call>") && markers_find(t).call_open >= 0;
+    if (tagged && strstr(source, "<function=")) return CALLS_XML;
+    if (tagged && !strstr(source, "<arg_key>")) return CALLS_JSON;
+    return strstr(source, "\"parameters\": ") && strstr(source, "ipython") ? CALLS_BARE : CALLS_NONE;
+}
+
 static void try_out(Chat *chat) {
     static const char *with_call =
         "{\"messages\":[{\"role\":\"user\",\"content\":\"a\"},{\"role\":\"assistant\",\"tool_calls\":"
         "[{\"id\":\"123456789\",\"function\":{\"name\":\"trial_call\",\"arguments\":\"{}\"}}]}]}";
-    const char *source = chat->source.data,
-               *tool_source = chat->tool_template ? chat->tool_source.data : source;
+    const char *source = chat->source.data;
     // A template that can read parts itself puts nothing between them. For the others, vLLM puts a newline.
     chat->part_separator = strstr(source, ".text") || strstr(source, "['text']") ? "" : "\n";
     chat->knows_developer = strstr(source, "developer");
@@ -294,12 +300,8 @@ static void try_out(Chat *chat) {
         chat->takes_effort[i] = renders(chat, request.data, "");
         text_free(&request);
     }
-    bool tagged = strstr(tool_source, "<tool_call>") && markers_find(chat->tokenizer).call_open >= 0;
-    chat->call_syntax = tagged && strstr(tool_source, "<function=")   ? CALLS_XML
-                        : tagged && !strstr(tool_source, "<arg_key>") ? CALLS_JSON
-                        : strstr(tool_source, "\"parameters\": ") && strstr(tool_source, "ipython")
-                            ? CALLS_BARE
-                            : CALLS_NONE;
+    chat->call_syntax =
+        find_call_syntax(chat->tool_template ? chat->tool_source.data : source, chat->tokenizer);
 }
 
 static bool read_sources(Chat *chat, const char *folder, const cJSON *config, const char *override,

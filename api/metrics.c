@@ -66,7 +66,11 @@ static void write_histogram(Text *out, const Histogram *h, const char *labels) {
     long long total = 0;
     for (size_t i = 0; i < COUNT(h->counts); i++) {
         text_printf(out, "vllm:%s_bucket{%s,le=\"", h->name, labels);
-        i < COUNT(seconds) ? json_write_float(out, h->bounds[i]) : text_put(out, "+Inf");
+        if (i < COUNT(seconds)) {
+            json_write_float(out, h->bounds[i]);
+        } else {
+            text_put(out, "+Inf");
+        }
         text_printf(out, "\"} %lld\n", total += h->counts[i]);
     }
     text_printf(out, "vllm:%s_sum{%s} %.9g\nvllm:%s_count{%s} %lld\n", h->name, labels, h->sum, h->name,

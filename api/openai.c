@@ -165,8 +165,7 @@ static void gather_echo(const Reply *r, Choice *c, int choice) {
     Text text = {0};
     if (q->is_chat) {
         const cJSON *last = json_get(r->x->body, "messages")->child->prev;
-        if (!strcmp(json_string(last, "role", ""), "assistant"))
-            json_bytes(&text, json_string(last, "content", ""));
+        if (json_is(last, "role", "assistant")) json_bytes(&text, json_string(last, "content", ""));
     } else {
         const Tokens *ids = &q->prompts.items[choice / q->request.n];
         const cJSON *given = json_get(r->x->body, "prompt");
@@ -175,7 +174,11 @@ static void gather_echo(const Reply *r, Choice *c, int choice) {
         bool added = cJSON_IsString(given) && tokenizer_is_special(r->tokenizer, ids->items[0]) &&
                      strncmp(given->valuestring, first.data, first.length);
         bool as_given = cJSON_IsString(given) && !json_get(r->x->body, "truncate_prompt_tokens");
-        as_given ? json_bytes(&text, given->valuestring) : decode_ids(&text, r->tokenizer, ids, added);
+        if (as_given) {
+            json_bytes(&text, given->valuestring);
+        } else {
+            decode_ids(&text, r->tokenizer, ids, added);
+        }
         if (q->logprobs) gather_text_logprob(r, c, ids->items[0], NULL, !added);
     }
     json_escape(&c->pieces[CONTENT], text_slice(&text));
@@ -253,9 +256,13 @@ static void put_logprobs(Text *out, const Query *q, const Choice *c) {
 
 static void put_stop(Text *out, const char *name, const Choice *c, int id) {
     text_put(out, name);
-    c->stop.length ? json_quote(out, text_slice(&c->stop))
-    : id >= 0      ? text_put_int(out, id)
-                   : text_put(out, "null");
+    if (c->stop.length) {
+        json_quote(out, text_slice(&c->stop));
+    } else if (id >= 0) {
+        text_put_int(out, id);
+    } else {
+        text_put(out, "null");
+    }
 }
 
 // SGLang's matched_stop names whatever ended the reply. vLLM's stop_reason leaves out the tokenizer's EOS.
@@ -282,7 +289,11 @@ static void put_choice(Text *out, const Reply *r, int index, Form form) {
     if (q->is_chat) put_message(out, c, form == WHOLE, form == WHOLE || form == CHUNK_FIRST);
     if (!q->is_chat) put_between(out, ",\"text\":\"", &c->pieces[CONTENT], "\"");
     put_logprobs(out, q, c);
-    form == WHOLE || form == CHUNK_FINISH ? put_finish(out, r, c) : text_put(out, ",\"finish_reason\":null");
+    if (form == WHOLE || form == CHUNK_FINISH) {
+        put_finish(out, r, c);
+    } else {
+        text_put(out, ",\"finish_reason\":null");
+    }
     if (q->token_ids) put_between(out, ",\"token_ids\":[", &c->pieces[IDS], "]");
     if (q->token_ids && !q->is_chat && (form == WHOLE || form == CHUNK_FIRST))
         put_ids(out, "prompt_token_ids", &q->prompts.items[index / q->request.n]);
@@ -419,9 +430,10 @@ void serve_tokenize(Exchange *x) {
         text_printf(&x->out, "{\"count\":%d,\"max_model_len\":%d", ids.count, context_length(x));
         put_ids(&x->out, "tokens", &ids);
         text_put(&x->out, spelt ? ",\"token_strs\":[" : ",\"token_strs\":null");
-        for (int i = 0; spelt && i < ids.count; i++)
-            text_put(&x->out, i ? "," : ""),
-                write_token(&x->out, engine_tokenizer(x->service->engine), ids.items[i], false);
+        for (int i = 0; spelt && i < ids.count; i++) {
+            text_put(&x->out, i ? "," : "");
+            write_token(&x->out, engine_tokenizer(x->service->engine), ids.items[i], false);
+        }
         text_put(&x->out, spelt ? "]}" : "}");
     }
     free(ids.items);
@@ -441,8 +453,8 @@ void serve_detokenize(Exchange *x) {
             problem_set(&x->problem, 400, "tokens",
                         "tokens must be ids from 0 to %d, for 64 MiB of text at most", vocab - 1);
     if (!x->problem.status) decode_ids(&text, t, &ids, 0);
-    static const char *names[] = {
-        "{\"prompt\":", ",\"text\":", ",\"content\":"};  // vLLM's, SGLang's, llama.cpp's
+    // The text goes under vLLM's name, SGLang's and llama.cpp's.
+    static const char *names[] = {"{\"prompt\":", ",\"text\":", ",\"content\":"};
     for (size_t i = 0; i < COUNT(names); i++)
         text_put(&x->out, names[i]), json_quote(&x->out, text_slice(&text));
     text_put_char(&x->out, '}');
@@ -460,6 +472,14 @@ void serve_tokenizer_info(Exchange *x) {
     cJSON_Delete(info);
 }
 
+static void put_string_or_null(Text *out, const char *string) {
+    if (string && *string) {
+        json_quote(out, slice_of(string));
+    } else {
+        text_put(out, "null");
+    }
+}
+
 void write_openai_error(Text *out, const Problem *p, bool in_stream) {
     const char *type = p->status >= 500   ? "server_error"
                        : p->status == 401 ? "authentication_error"
@@ -467,8 +487,8 @@ void write_openai_error(Text *out, const Problem *p, bool in_stream) {
     text_put(out, in_stream ? "data: {\"error\":{\"message\":" : "{\"error\":{\"message\":");
     json_quote(out, slice_of(p->error.message));
     text_printf(out, ",\"type\":\"%s\",\"param\":", type);
-    p->field[0] ? json_quote(out, slice_of(p->field)) : text_put(out, "null");
+    put_string_or_null(out, p->field);
     text_put(out, ",\"code\":");
-    p->code ? json_quote(out, slice_of(p->code)) : text_put(out, "null");
+    put_string_or_null(out, p->code);
     text_put(out, in_stream ? "}}\n\ndata: [DONE]\n\n" : "}}");
 }

@@ -144,11 +144,15 @@ static void read_biases(Query *q, const cJSON *body, int vocab, Problem *p) {
         if (!p->status)
             PUSH(&q->biases, (Candidate){(int)id, (float)fmax(-100, fmin(bias->valuedouble, 100))});
     }
+}
+
+// Every other id gets a bias of minus infinity.
+static void read_allowed_ids(Query *q, const cJSON *body, int vocab, Problem *p) {
     const cJSON *list = field(p, body, "allowed_token_ids", cJSON_Array);
     if (!list) return;
     Tokens ids = {0};
-    bool *allowed = allocate(vocab, sizeof *allowed),
-         ok = field_tokens(&ids, p, list, "allowed_token_ids") && ids.count;
+    bool *allowed = allocate(vocab, sizeof *allowed);
+    bool ok = field_tokens(&ids, p, list, "allowed_token_ids") && ids.count;
     for (int i = 0; ok && i < ids.count; i++)
         if ((ok = ids.items[i] < vocab)) allowed[ids.items[i]] = true;
     if (!ok)
@@ -163,8 +167,7 @@ static void read_sampling(Query *q, const cJSON *body, int vocab, Problem *p) {
     Sampling *s = &q->request.sampling;
     q->request.n = field_int(p, body, "n", 1, 1, MAX_N);
     s->temperature = (float)field_number(p, body, "temperature", s->temperature, 0, 2);
-    s->top_p =
-        (float)fmax(field_number(p, body, "top_p", s->top_p, 0, 1), FLT_MIN);  // 0 keeps the best alone
+    s->top_p = (float)fmax(field_number(p, body, "top_p", s->top_p, 0, 1), FLT_MIN);  // 0 keeps the best
     s->min_p = (float)field_number(p, body, "min_p", s->min_p, 0, 1);
     s->top_k = (int)fmax(field_int(p, body, "top_k", s->top_k, -1, INT32_MAX), 0);
     s->presence_penalty = (float)field_number(p, body, "presence_penalty", 0, -2, 2);
@@ -176,6 +179,7 @@ static void read_sampling(Query *q, const cJSON *body, int vocab, Problem *p) {
         problem_set(p, 400, "seed", "seed must be a whole number that fits in 64 bits, with a sign");
     if (seed != -1) s->seed = seed;
     read_biases(q, body, vocab, p);
+    read_allowed_ids(q, body, vocab, p);
     s->biases = q->biases.items, s->n_biases = q->biases.count;
 }
 
@@ -205,7 +209,6 @@ static int read_budget(const cJSON *body, Problem *p) {
     int budget = field_int(p, body, spelling(body, "thinking_budget"), -1, -1, INT32_MAX);
     budget = field_int(p, json_get(body, "custom_params"), "thinking_budget", budget, -1, INT32_MAX);
     budget = field_int(p, json_get(body, "thinking"), "budget_tokens", budget, -1, INT32_MAX);
-
     return no_thinking ? 0 : budget;  // which also holds where the template has no switch
 }
 
@@ -418,7 +421,6 @@ bool query_submit(Query *q, Exchange *x) {
     }
     if (x->service->log_level > 1) log_text(q, x, "request", x->body);
     q->times = allocate((size_t)q->request.n * q->request.n_prompts, 2 * sizeof *q->times);
-
     x->streaming = q->stream;
     return true;
 }

@@ -34,14 +34,6 @@ typedef struct {
     Text names, text;  // a call's name and namespace, as JSON; the item's text or arguments so far
 } Response;
 
-static bool has(const cJSON *object, const char *name, const char *value) {
-    return !strcmp(json_string(object, name, ""), value);
-}
-
-static void copy_member(cJSON *to, const char *new_name, const cJSON *from, const char *name) {
-    if (json_get(from, name)) json_set(to, new_name, cJSON_Duplicate(json_get(from, name), true));
-}
-
 // Gives `wrapper` the member {"function": {"name": ...}}, for a tool, a call or a choice.
 static cJSON *add_function(cJSON *wrapper, const cJSON *named, const char *space, Problem *p) {
     const char *name = field_string(p, named, "name", "");
@@ -53,12 +45,6 @@ static cJSON *add_function(cJSON *wrapper, const cJSON *named, const char *space
     cJSON_AddStringToObject(function, "name", shown.data);
     text_free(&shown);
     return function;
-}
-
-static cJSON *add_object(cJSON *list) {
-    cJSON *object = cJSON_CreateObject();
-    cJSON_AddItemToArray(list, object);
-    return object;
 }
 
 // ---- 1. Input ---------------------------------------------------------------
@@ -73,7 +59,7 @@ static void next_turn(Conversation *c, const char *role) {
     if (c->turn) cJSON_AddStringToObject(c->turn, "content", text_slice(&c->content).data);
     if (c->reasoning.length) cJSON_AddStringToObject(c->turn, "reasoning_content", c->reasoning.data);
     text_free(&c->content), text_free(&c->reasoning);
-    if (role) cJSON_AddStringToObject(c->turn = add_object(c->messages), "role", role);
+    if (role) cJSON_AddStringToObject(c->turn = json_add_object(c->messages), "role", role);
 }
 
 // Adds a member that is a string or a list of parts, each as a paragraph.
@@ -95,27 +81,29 @@ static void add_text(Text *out, const cJSON *object, const char *name, Problem *
 // Many templates take one system turn, at the start. A later one stays where it is, as the user's: moved to
 // the front, it would change the prefix that is cached.
 static void read_message(Conversation *c, const cJSON *item, Problem *p) {
-    bool is_system = has(item, "role", "system") || has(item, "role", "developer");
-    bool is_assistant = has(item, "role", "assistant");
-    if (!is_system && !is_assistant && !has(item, "role", "user"))
+    bool is_system = json_is(item, "role", "system") || json_is(item, "role", "developer");
+    bool is_assistant = json_is(item, "role", "assistant");
+    if (!is_system && !is_assistant && !json_is(item, "role", "user"))
         problem_set(p, 400, "input",
                     "a message in input needs a role of system, developer, user or assistant");
-    const char *role = is_assistant                                                ? "assistant"
-                       : is_system && (!c->turn || has(c->turn, "role", "system")) ? "system"
-                                                                                   : "user";
-    if (!has(c->turn, "role", role) || !strcmp(role, "user")) next_turn(c, role);
+    const char *role = is_assistant                                                    ? "assistant"
+                       : is_system && (!c->turn || json_is(c->turn, "role", "system")) ? "system"
+                                                                                       : "user";
+    if (!json_is(c->turn, "role", role) || !strcmp(role, "user")) next_turn(c, role);
     add_text(&c->content, item, "content", p);
 }
 
 static void read_call(Conversation *c, const cJSON *item, Problem *p) {
-    if (!has(c->turn, "role", "assistant")) next_turn(c, "assistant");
+    if (!json_is(c->turn, "role", "assistant")) next_turn(c, "assistant");
     cJSON *calls = json_get(c->turn, "tool_calls");
-    cJSON *call = add_object(calls ? calls : cJSON_AddArrayToObject(c->turn, "tool_calls"));
-    copy_member(call, "id", item, "call_id");
+    cJSON *call = json_add_object(calls ? calls : cJSON_AddArrayToObject(c->turn, "tool_calls"));
+    json_copy(call, "id", item, "call_id");
     cJSON *function = add_function(call, item, field_string(p, item, "namespace", ""), p);
-    has(item, "type", "function_call")
-        ? copy_member(function, "arguments", item, "arguments")
-        : copy_member(cJSON_AddObjectToObject(function, "arguments"), "input", item, "input");
+    if (json_is(item, "type", "function_call")) {
+        json_copy(function, "arguments", item, "arguments");
+    } else {
+        json_copy(cJSON_AddObjectToObject(function, "arguments"), "input", item, "input");
+    }
 }
 
 // The thinking, the text and the calls of one reply are separate items, but one turn.
@@ -124,14 +112,14 @@ static void read_item(Conversation *c, const cJSON *item, Problem *p) {
     if (!strcmp(type, "message")) {
         read_message(c, item, p);
     } else if (!strcmp(type, "reasoning")) {
-        if (!has(c->turn, "role", "assistant")) next_turn(c, "assistant");
+        if (!json_is(c->turn, "role", "assistant")) next_turn(c, "assistant");
         add_text(&c->reasoning, item, cJSON_GetArraySize(json_get(item, "content")) ? "content" : "summary",
                  p);
     } else if (!strcmp(type, "function_call") || !strcmp(type, "custom_tool_call")) {
         read_call(c, item, p);
     } else if (!strcmp(type, "function_call_output") || !strcmp(type, "custom_tool_call_output")) {
         next_turn(c, "tool");
-        copy_member(c->turn, "tool_call_id", item, "call_id");
+        json_copy(c->turn, "tool_call_id", item, "call_id");
         add_text(&c->content, item, "output", p);
     } else {
         problem_set(p, 400, "input", "input items of the type %.40s are not supported", type);
@@ -148,8 +136,8 @@ static void read_input(cJSON *body, Problem *p) {
     bool unfinished = false;  // the last item is a reply to go on with
     cJSON_ArrayForEach (item, input) {
         if (!p->status) read_item(&c, item, p);
-        unfinished = has(item, "role", "assistant") && !json_get(c.turn, "tool_calls") &&
-                     (has(item, "status", "incomplete") || has(item, "status", "in_progress"));
+        unfinished = json_is(item, "role", "assistant") && !json_get(c.turn, "tool_calls") &&
+                     (json_is(item, "status", "incomplete") || json_is(item, "status", "in_progress"));
     }
     next_turn(&c, NULL);
     if (unfinished) json_set(body, "continue_final_message", cJSON_CreateTrue());
@@ -163,8 +151,8 @@ static void read_input(cJSON *body, Problem *p) {
 static cJSON *custom_parameters(const cJSON *tool) {
     cJSON *schema = cJSON_Parse(
         "{\"type\":\"object\",\"properties\":{\"input\":{\"type\":\"string\"}},\"required\":[\"input\"]}");
-    copy_member(json_get(json_get(schema, "properties"), "input"), "description", json_get(tool, "format"),
-                "definition");
+    json_copy(json_get(json_get(schema, "properties"), "input"), "description", json_get(tool, "format"),
+              "definition");
     return schema;
 }
 
@@ -177,9 +165,9 @@ static void read_tools(Response *r, cJSON *functions, const cJSON *tools, const 
         if (r->tools.count == MAX_FUNCTIONS) {
             problem_set(p, 400, "tools", "tools takes up to %d tools", MAX_FUNCTIONS);
         } else if (is_custom || !strcmp(type, "function")) {
-            cJSON *function = add_function(add_object(functions), tool, space, p);
+            cJSON *function = add_function(json_add_object(functions), tool, space, p);
             static const char *kept[] = {"description", "parameters", "strict"};
-            for (size_t i = 0; i < COUNT(kept); i++) copy_member(function, kept[i], tool, kept[i]);
+            for (size_t i = 0; i < COUNT(kept); i++) json_copy(function, kept[i], tool, kept[i]);
             if (is_custom) json_set(function, "parameters", custom_parameters(tool));
             PUSH(&r->tools, (Tool){json_string(function, "name", ""), name, space, is_custom});
         } else if (!strcmp(type, "namespace")) {
@@ -197,10 +185,10 @@ static void read_tools(Response *r, cJSON *functions, const cJSON *tools, const 
 
 static void read_tool_choice(cJSON *body, Problem *p) {
     const cJSON *choice = json_get(body, "tool_choice");
-    if (!choice || has(body, "tool_choice", "auto") || has(body, "tool_choice", "none") ||
-        has(body, "tool_choice", "required"))
+    if (!choice || json_is(body, "tool_choice", "auto") || json_is(body, "tool_choice", "none") ||
+        json_is(body, "tool_choice", "required"))
         return;
-    if (!has(choice, "type", "function") && !has(choice, "type", "custom"))
+    if (!json_is(choice, "type", "function") && !json_is(choice, "type", "custom"))
         problem_set(p, 400, "tool_choice",
                     "tool_choice must be none, auto, required, or one function or custom tool");
     cJSON *named = cJSON_CreateObject();
@@ -212,10 +200,10 @@ static void read_format(cJSON *body, Problem *p) {
     const cJSON *given = field(p, field(p, body, "text", cJSON_Object), "format", cJSON_Object);
     if (!given) return;
     cJSON *format = cJSON_CreateObject();
-    copy_member(format, "type", given, "type");
-    copy_member(cJSON_AddObjectToObject(format, "json_schema"), "schema", given, "schema");
-    if (!has(given, "type", "text") && !has(given, "type", "json_object") &&
-        !(has(given, "type", "json_schema") && json_get(given, "schema")))
+    json_copy(format, "type", given, "type");
+    json_copy(cJSON_AddObjectToObject(format, "json_schema"), "schema", given, "schema");
+    if (!json_is(given, "type", "text") && !json_is(given, "type", "json_object") &&
+        !(json_is(given, "type", "json_schema") && json_get(given, "schema")))
         problem_set(p, 400, "text.format",
                     "text.format must be of the type text, json_object, or json_schema with a schema");
     json_set(body, "response_format", format);
@@ -230,12 +218,12 @@ static void refuse_unimplemented(const cJSON *body, Problem *p) {
                 "%s is not supported: this server stores nothing. Send the whole conversation as input",
                 stored[i]);
     const cJSON *wish, *wishes = field(p, body, "include", cJSON_Array);
-    const char *name = json_number(body, "top_logprobs", 0)                       ? "top_logprobs"
-                       : json_number(body, "n", 1) != 1                           ? "n"
-                       : json_get(body, "moderation")                             ? "moderation"
-                       : cJSON_GetArraySize(json_get(body, "context_management")) ? "context_management"
-                       : strcmp(field_string(p, body, "truncation", "disabled"), "disabled") ? "truncation"
-                                                                                             : NULL;
+    const char *name = NULL;
+    if (strcmp(field_string(p, body, "truncation", "disabled"), "disabled")) name = "truncation";
+    if (cJSON_GetArraySize(json_get(body, "context_management"))) name = "context_management";
+    if (json_get(body, "moderation")) name = "moderation";
+    if (json_number(body, "n", 1) != 1) name = "n";
+    if (json_number(body, "top_logprobs", 0)) name = "top_logprobs";
     if (name) problem_set(p, 400, name, "%s is not supported on /v1/responses", name);
     cJSON_ArrayForEach (wish, wishes)
         if (cJSON_IsString(wish) && strstr(wish->valuestring, "logprobs"))
@@ -266,7 +254,7 @@ static bool read_request(Response *r, cJSON *body, Problem *p) {
     read_tool_choice(body, p);
     read_format(body, p);
     field(p, body, "reasoning", cJSON_Object);  // chat.c reads its effort
-    copy_member(body, "max_completion_tokens", body, "max_output_tokens");
+    json_copy(body, "max_completion_tokens", body, "max_output_tokens");
     json_set(body, "n", cJSON_CreateNumber(1));  // whatever the server's default
     return !p->status;
 }
@@ -274,8 +262,9 @@ static bool read_request(Response *r, cJSON *body, Problem *p) {
 // ---- 3. Output --------------------------------------------------------------
 
 static const struct {
-    const char *type, *id_prefix, *events, *member,
-        *part_members;  // the events and the member carry its text
+    const char *type, *id_prefix;
+    const char *events, *member;  // that carry its text
+    const char *part_members;
 } kinds[] = {
     [REASONING] = {"reasoning", "rs", "reasoning_text", "text", ""},
     [MESSAGE] = {"message", "msg", "output_text", "text", ",\"annotations\":[],\"logprobs\":[]"},
@@ -319,13 +308,15 @@ static void put_response(Text *out, const Response *r, const char *status) {
                 strcmp(status, "incomplete") ? "null" : "{\"reason\":\"max_output_tokens\"}");
     text_put(out, failed ? "{\"code\":\"server_error\",\"message\":" : "null");
     if (failed) json_quote(out, slice_of(r->x->problem.error.message)), text_put_char(out, '}');
-    !strcmp(status, "in_progress")
-        ? text_put(out, ",\"usage\":null}")
-        : text_printf(out,
-                      ",\"usage\":{\"input_tokens\":%d,\"output_tokens\":%d,\"total_tokens\":%d,"
-                      "\"input_tokens_details\":{\"cached_tokens\":%d,\"cache_write_tokens\":0},"
-                      "\"output_tokens_details\":{\"reasoning_tokens\":%d}}}",
-                      u->prompt, u->completion, u->prompt + u->completion, u->cached, u->reasoning);
+    if (!strcmp(status, "in_progress")) {
+        text_put(out, ",\"usage\":null}");
+    } else {
+        text_printf(out,
+                    ",\"usage\":{\"input_tokens\":%d,\"output_tokens\":%d,\"total_tokens\":%d,"
+                    "\"input_tokens_details\":{\"cached_tokens\":%d,\"cache_write_tokens\":0},"
+                    "\"output_tokens_details\":{\"reasoning_tokens\":%d}}}",
+                    u->prompt, u->completion, u->prompt + u->completion, u->cached, u->reasoning);
+    }
 }
 
 // Writes an event up to the value of its last member, or returns false if this is no stream.
@@ -394,8 +385,8 @@ static void relay_text(Response *r, const Event *e) {
     ItemKind kind = e->kind == EVENT_REASONING ? REASONING : e->kind == EVENT_CONTENT ? MESSAGE : r->kind;
     if (kind != r->kind) end_item(r, false), begin_item(r, kind);
     text_add(&r->text, e->text.data, e->text.length);
-    send_text(r, ".delta", "delta",
-              kind == CUSTOM_CALL ? slice_of("") : e->text);  // empty, as a sign of life
+    Slice delta = kind == CUSTOM_CALL ? slice_of("") : e->text;  // empty, as a sign of life
+    send_text(r, ".delta", "delta", delta);
 }
 
 static void send_response(Response *r, const char *event, const char *status) {
@@ -416,7 +407,11 @@ static void relay(Response *r) {
                          : q->finish == FINISH_LENGTH ? "incomplete"
                                                       : "completed";
     end_item(r, strcmp(status, "completed"));
-    q->stream ? send_response(r, status, status) : put_response(&r->x->out, r, status);
+    if (q->stream) {
+        send_response(r, status, status);
+    } else {
+        put_response(&r->x->out, r, status);
+    }
 }
 
 // ---- 4. The route -----------------------------------------------------------

@@ -148,24 +148,22 @@ bool structured_read(Query *q, Exchange *x, const cJSON *required_tools) {
     if ((schema || required_tools) && json_bool(x->body, "continue_final_message", false))
         problem_set(p, 400, "continue_final_message",
                     "a reply that is already begun cannot be held to a grammar");
-    Error error;
-    Grammar *grammar = p->status ? NULL
-                       : schema  ? schema_compile(schema, &error)
-                       : required_tools
-                           ? schema_compile_calls(required_tools, syntax, !rules->single_call, &error)
-                       : strict ? schema_compile_calls(rules->tools, syntax, false, &error)
-                                : NULL;
-    if (!p->status && !grammar && (schema || required_tools || strict))
-        problem_set(p, 400, schema ? "response_format" : "tools", "%s", error.message);
-    if (schema && rules->bare_calls)
-        rules->tools = NULL;  // without tags, a call could not be told from the JSON
+    Grammar *grammar = NULL;
+    if (!p->status && (schema || required_tools || strict)) {
+        Error error;
+        const cJSON *tools = strict ? rules->tools : required_tools;
+        grammar = schema ? schema_compile(schema, &error)
+                         : schema_compile_calls(tools, syntax, !strict && !rules->single_call, &error);
+        if (!grammar) problem_set(p, 400, schema ? "response_format" : "tools", "%s", error.message);
+    }
+    // Without tags, a call could not be told from the JSON.
+    if (schema && rules->bare_calls) rules->tools = NULL;
     cJSON_Delete(any_object);
     if (!grammar) return !p->status;
     index_words(engine_markers(x->service->engine));
-    q->request.constraint = (Constraint){
-        grammar,  strict ? start_free : schema && rules->tools ? start_bound_or_call : start_bound,
-        allowed,  accept_token,
-        complete, end};
+    q->request.constraint = (Constraint){grammar, start_bound, allowed, accept_token, complete, end};
+    if (strict) q->request.constraint.start = start_free;
+    if (schema && rules->tools) q->request.constraint.start = start_bound_or_call;
     q->free_grammar = free_grammar;
     rules->exact_calls = !schema;
     return true;

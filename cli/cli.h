@@ -13,8 +13,8 @@ typedef struct {
     Options engine;
     ServerOptions server;
     Service service;
-    cJSON *fields, *variables, *overrides,
-        *origins;  // of requests; of the template; of config.json; for CORS
+    cJSON *fields, *variables;   // defaults for requests, and for the template
+    cJSON *overrides, *origins;  // of config.json; that CORS allows
     const char *chat_template, *system;
     Text overrides_text;
     bool help, raw, pieces, decode, json, log_requests, no_log, neutral_sampling;

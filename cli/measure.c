@@ -82,8 +82,8 @@ static bool time_test(const Bench *b, const char *name, int n, int depth, int co
 static bool run_tests(Bench *b, const Settings *s, Error *error) {
     const ModelInfo *info = b->info;
     int most = info->limits.max_tokens, streams = s->decode_tokens ? MAX(s->streams, 1) : 1;
-    int prompt = MIN(s->prompt_tokens, info->limits.max_context),
-        longest = MAX(prompt, s->depth + s->decode_tokens);
+    int prompt = MIN(s->prompt_tokens, info->limits.max_context);
+    int longest = MAX(prompt, s->depth + s->decode_tokens);
     b->n_pages = CEIL_DIV(MAX(longest, 1), PAGE_TOKENS);
     if (longest > info->limits.max_context || (int64_t)streams * b->n_pages > info->n_pages ||
         streams > info->limits.max_spans || (info->n_slots && streams > info->n_slots))
@@ -179,8 +179,8 @@ static bool bench_tokenizer(const Settings *s, const Tokenizer *t, double load_s
     Text text = {0};
     Tokens ids = {0};
     bool ok = isatty(STDIN_FILENO) || read_stdin(&text, error);
-    for (uint64_t i = 0, made_up = !text.length; made_up && i < STREAM_TOKENS;
-         i++) {  // with no input, random words
+    bool made_up = !text.length;  // with no input, random words
+    for (int i = 0; made_up && i < STREAM_TOKENS; i++) {
         Slice word = tokenizer_bytes(t, random_token(t, i));
         text_add(&text, word.data, utf8_valid_prefix(word.data, word.length));
     }
@@ -213,8 +213,8 @@ bool command_bench(Settings *s, Error *error) {
 // Adds up the logprobs of a window's tokens but the first, which has nothing before it.
 static bool score_window(double *sum, int *count, Engine *engine, Tokens window, Error *error) {
     Request request = engine_defaults(engine);
-    request.prompts = &window, request.prompt_logprobs = 0, request.rules.max_tokens = 0,
-    request.whole = true;
+    request.prompts = &window, request.prompt_logprobs = 0;
+    request.rules.max_tokens = 0, request.whole = true;
     Job *job = engine_submit(engine, &request, &(Refusal){0}, error);
     bool ok = job;
     for (const Event *e; job && (e = job_next(job));) {

@@ -40,8 +40,15 @@ bool service_open(Settings *s, Error *error) {
 
 static atomic_bool interrupted;
 
-static void on_interrupt(int number) { interrupted = number == SIGINT; }
-static bool was_interrupted(void *exchange) { return exchange && interrupted; }
+static void on_interrupt(int number) {
+    (void)number;
+    interrupted = true;
+}
+
+static bool was_interrupted(void *exchange) {
+    (void)exchange;
+    return interrupted;
+}
 
 // A terminal obeys control characters, and a model may write any. So they are shown, not sent.
 static void show(FILE *file, Slice text, bool dim) {
@@ -80,7 +87,10 @@ static void show_counts(const Query *q) {
     text_free(&line);
 }
 
-static bool never_flush(Exchange *x) { return x; }
+static bool never_flush(Exchange *x) {
+    (void)x;
+    return true;
+}
 
 // Shows the reply to a request as it comes, and leaves its thinking and its answer in `said`.
 static bool reply_to(Text said[2], Settings *s, cJSON *request, bool in_chat, Error *error) {
@@ -105,10 +115,9 @@ static bool reply_to(Text said[2], Settings *s, cJSON *request, bool in_chat, Er
 }
 
 static cJSON *add_message(cJSON *request, const char *role, Slice content) {
-    cJSON *message = cJSON_CreateObject();
+    cJSON *message = json_add_object(json_get(request, "messages"));
     json_set(message, "role", cJSON_CreateString(role));
     json_set(message, "content", json_from_bytes(content));
-    cJSON_AddItemToArray(json_get(request, "messages"), message);
     return message;
 }
 

@@ -79,7 +79,11 @@ static Value read_string(Parser *p) {
                 run_fail(&p->run, "a string has no closing quote");
             }
             move_to(p, p->at + 1);
-            p->at[-1] == '\\' ? read_escape(p) : run_add(&p->run, p->at - 1, 1);
+            if (p->at[-1] == '\\') {
+                read_escape(p);
+            } else {
+                run_add(&p->run, p->at - 1, 1);
+            }
         }
     }
     return string_take(&p->run, start);

@@ -80,7 +80,11 @@ void run_put(Run *r, const char *string) { run_add(r, string, strlen(string)); }
 
 void run_put_code(Run *r, int code_point) {
     run_reserve(r, 4);
-    code_point ? text_put_utf8(r->out, code_point) : text_put(r->out, "\xc0\x80");
+    if (code_point) {
+        text_put_utf8(r->out, code_point);
+    } else {
+        text_put(r->out, "\xc0\x80");
+    }
 }
 
 // ---- 2. Strings -------------------------------------------------------------
@@ -169,7 +173,11 @@ static Value string_escape(Run *r, Value s) {
     size_t start = r->out->length;
     for (int i = 0; i < s.length; i++) {
         const char *special = strchr(plain, s.text[i]);
-        special ? run_put(r, entities[special - plain]) : run_add(r, s.text + i, 1);
+        if (special) {
+            run_put(r, entities[special - plain]);
+        } else {
+            run_add(r, s.text + i, 1);
+        }
     }
     s = string_take(r, start);
     s.markup = true;
@@ -480,7 +488,11 @@ Value value_slice(Run *r, Value v, Value start, Value stop, Value step) {
     stride = MIN(MAX(stride, INT32_MIN), INT32_MAX);
     for (int64_t i = from; stride < 0 ? i > to : i < to; i += stride) {
         Value item = all.items[i];
-        v.type == STRING ? append(r, &part, item.text, item.length) : array_push(r, &part, item);
+        if (v.type == STRING) {
+            append(r, &part, item.text, item.length);
+        } else {
+            array_push(r, &part, item);
+        }
     }
     return part;
 }
@@ -543,7 +555,13 @@ static void repr(Run *r, Value v) {
     case UNDEFINED: run_put(r, "Undefined"); break;
     case NONE: run_put(r, "None"); break;
     case BOOLEAN: run_put(r, v.integer ? "True" : "False"); break;
-    case FLOAT: v.digits ? run_put(r, v.digits) : repr_float(r, v.real); break;
+    case FLOAT:
+        if (v.digits) {
+            run_put(r, v.digits);
+        } else {
+            repr_float(r, v.real);
+        }
+        break;
     case STRING: repr_string(r, v); break;
     case INTEGER:
         run_reserve(r, 20);

@@ -198,12 +198,26 @@ bool json_bool(const cJSON *object, const char *name, bool otherwise) {
     return cJSON_IsBool(value) ? cJSON_IsTrue(value) : otherwise;
 }
 
+bool json_is(const cJSON *object, const char *name, const char *string) {
+    return !strcmp(json_string(object, name, ""), string);
+}
+
 void json_set(cJSON *object, const char *name, cJSON *value) {
     for (cJSON *member = object->child, *next; member; member = next) {
         next = member->next;
         if (!strcmp(member->string, name)) cJSON_Delete(cJSON_DetachItemViaPointer(object, member));
     }
     cJSON_AddItemToObject(object, name, value);
+}
+
+void json_copy(cJSON *to, const char *new_name, const cJSON *from, const char *name) {
+    if (json_get(from, name)) json_set(to, new_name, cJSON_Duplicate(json_get(from, name), true));
+}
+
+cJSON *json_add_object(cJSON *list) {
+    cJSON *object = cJSON_CreateObject();
+    cJSON_AddItemToArray(list, object);
+    return object;
 }
 
 void json_merge(cJSON *into, const cJSON *from) {

@@ -24,8 +24,12 @@ cJSON *json_get(const cJSON *object, const char *name);
 const char *json_string(const cJSON *object, const char *name, const char *otherwise);
 double json_number(const cJSON *object, const char *name, double otherwise);
 bool json_bool(const cJSON *object, const char *name, bool otherwise);
+bool json_is(const cJSON *object, const char *name, const char *string);  // the member is that string
+
 // Adds the member, or replaces it. The object takes the value.
 void json_set(cJSON *object, const char *name, cJSON *value);
+void json_copy(cJSON *to, const char *new_name, const cJSON *from, const char *name);  // if it is there
+cJSON *json_add_object(cJSON *list);              // an empty one, at its end
 void json_merge(cJSON *into, const cJSON *from);  // copies members; objects in both are merged in turn
 
 bool json_is_float(const cJSON *number);               // written with a point or an exponent

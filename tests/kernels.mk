@@ -37,7 +37,5 @@ test-kernels-%:
 
 test-kernels: $(KERNEL_SETS:%=test-kernels-%)
 
-test-heavy:: test-kernels
-
 bench: ponder
 	$(PYTHON) tests/bench_peers.py $(BENCH)
