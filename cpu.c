@@ -196,28 +196,26 @@ typedef struct {  // GROUP values of one row
     int32_t offset;  // cancels what QUAD_OFFSET adds to a dot product with these
 } Group;
 
-// Vector number `part` of the values at `from`. FP8 widens fastest to 1/256 of its value, and with the even
-// columns of each PAIR before the odd ones. Rather than put that right, we scale and deal the inputs to
-// match.
+// Vector number `part` of the values at `from`. FP8 widens fastest to a fraction of its value, and with the
+// even columns of each PAIR before the odd ones. Rather than put that right, we deal the inputs to match, and
+// multiply both them and the sums by a gain.
 INLINE Vec load_part(const char *from, int part, Type type) {
     if (type == FP8) return load_fp8(from, part);
     from += part * LANES * type_size(type);
     return type == BF16 ? load_bf16(from) : type == F16 ? load_f16(from) : load(from);
 }
 
-static float gain(const Matrix *w) { return w->type == FP8 ? 256 : 1; }
 static size_t row_bytes(const Matrix *w) { return w->cols * type_size(w->type); }
 
-static void deal(float *x, int n) {
-    for (int c = 0; c < n; c += PAIR) {
-        const Vec a = load(x + c), b = load(x + c + LANES);
-        store(x + c, every_other(a, b, 0)), store(x + c + LANES, every_other(a, b, 1));
-    }
+static float scale_at(const Matrix *w, int row, int column) {
+    const size_t across = CEIL_DIV(w->cols, w->block_cols);
+    return w->scales[row / w->block_rows * across + column / w->block_cols];
 }
 
-static void undo_deal(float *x, int n) {
+static void put_fp8_right(float *x, int n) {
+    const float gain = FP8_GAIN * FP8_GAIN;
     for (int c = 0; c < n; c += PAIR) {
-        const Vec even = load(x + c), odd = load(x + c + LANES);
+        const Vec even = load(x + c) * gain, odd = load(x + c + LANES) * gain;
         for (int i = 0; i < LANES; i++) x[c + 2 * i] = even[i], x[c + 2 * i + 1] = odd[i];
     }
 }
@@ -237,22 +235,15 @@ static void widen(float *out, const Matrix *w, int row, int start, int n) {
     }
 }
 
-// out = x times the scales of the same columns of that row.
-static void apply_scales(float *out, const float *x, const Matrix *w, int row, int start, int n) {
-    const float *scales = w->scales + (size_t)(row / w->block_rows) * CEIL_DIV(w->cols, w->block_cols);
-    for (int c = 0, block = start / w->block_cols; c < n; block++) {
-        const int end = MIN(n, (block + 1) * w->block_cols - start);
-        const float scale = scales[block] * gain(w);
-        for (; c + LANES <= end; c += LANES) store(out + c, load(x + c) * scale);
-        for (; c < end; c++) out[c] = x[c] * scale;
-    }
-}
-
 // The true values of those columns.
 static void dequantize(float *out, const Matrix *w, int row, int start, int n) {
     widen(out, w, row, start, n);
-    if (w->type == FP8) undo_deal(out, n);
-    if (w->scales) apply_scales(out, out, w, row, start, n);
+    if (w->type == FP8) put_fp8_right(out, n);
+    for (int c = 0; c < n && w->scales;) {
+        const float scale = scale_at(w, row, start + c);
+        for (const int end = MIN(n, ROUND_UP(start + c + 1, w->block_cols) - start); c < end; c++)
+            out[c] *= scale;
+    }
 }
 
 // The rotation is the Hadamard transform: it keeps dot products, and is its own inverse.
@@ -358,7 +349,8 @@ static void cpu_embed(Backend *b, Rows x, const Matrix *table) {
 
 enum {
     STRETCH = 1024,               // columns. A tile's inputs for so many stay in the first cache
-    PANEL = 8 * LANES,            // the most rows in a task. A stretch of them stays in the second
+    PITCH = STRETCH + LINE / 4,   // between widened rows. At a power of two they would evict each other
+    PANEL = 128,                  // the most rows in a task. A stretch of them stays in the second
     SUMS = PANEL + LANES,         // the width of sums[t], with room for a last tile that overhangs
     TILE_TOKENS = REGISTERS / 4,  // the largest N
     TILE_ROWS = REGISTERS / 4,    // the largest R
@@ -368,6 +360,7 @@ typedef struct {  // float weights, as stored or already widened
     Type type;
     const char *data;
     int rows, cols;  // cols is a multiple of CHUNK
+    size_t stride;   // bytes from one row to the next
 } Block;
 
 typedef struct {  // the rows of x that a tile reads
@@ -384,13 +377,12 @@ INLINE void float_tile(float *sums, int step, const char *const *w, Inputs in, s
     Vec lanes[REGISTERS], weights[TILE_ROWS];  // (N, R), (R)
     UNROLL for (int i = 0; i < N * R; i++) lanes[i] = splat(0);
     for (size_t c = start; c < end; c += parts * LANES) {
-        if (type == F32) {  // then the weights are in the cache, and the inputs may not be
-            __builtin_prefetch(in.next + c, 0, 2);
-        } else {
-            UNROLL for (int r = 0; r < R; r++) __builtin_prefetch(w[r] + c * size + AHEAD);
-        }
+        UNROLL for (int r = 0; r < R && type != F32; r++) __builtin_prefetch(w[r] + c * size + AHEAD);
         UNROLL for (int part = 0; part < parts; part++) {
-            UNROLL for (int r = 0; r < R; r++) weights[r] = load_part(w[r] + c * size, part, type);
+            UNROLL for (int r = 0; r < R; r++) {
+                weights[r] = load_part(w[r] + c * size, part, type);
+                KEEP_IN_REGISTER(weights[r]);
+            }
             UNROLL for (int t = 0; t < N; t++) {
                 Vec input = load(in.x + t * in.stride + c + part * LANES), *sum = lanes + t * R;
                 KEEP_IN_REGISTER(input);
@@ -406,14 +398,18 @@ INLINE void float_tile(float *sums, int step, const char *const *w, Inputs in, s
 
 // A tile's rows lie `step` apart, so each runs on into a row of the next tile. That makes R long streams.
 INLINE void float_tiles(float *sums, Block block, Inputs in, Type type, int N) {
-    const int R = N == 1 ? TILE_ROWS : N <= TILE_TOKENS / 2 ? 4 : 3, step = CEIL_DIV(block.rows, R);
-    const size_t row_size = block.cols * type_size(type);
+    const int crowded = type == FP8 && REGISTERS < 32;  // widening it takes registers too
+    const int R = N == 1 ? TILE_ROWS : (N <= TILE_TOKENS / 2 ? 4 : 3) - crowded;
+    const int step = CEIL_DIV(block.rows, R), last = block.rows - 1;
+    // Widened weights are in the cache, but the next inputs may not be. Each tile fetches a share of them.
+    const int share = type == F32 ? ROUND_UP(CEIL_DIV(block.cols, step), LINE / 4) : 0;
     for (int i = 0; i < step; i++) {
         const char *w[TILE_ROWS];
-        UNROLL for (int r = 0; r < R; r++) w[r] = block.data + MIN(i + r * step, block.rows - 1) * row_size;
-        const Inputs mine = {in.x, in.stride, .next = in.next + i % N * in.next_stride};
+        UNROLL for (int r = 0; r < R; r++) w[r] = block.data + MIN(i + r * step, last) * block.stride;
+        for (int c = i * share; c < MIN((i + 1) * share, block.cols); c += LINE / 4)
+            UNROLL for (int t = 0; t < N; t++) __builtin_prefetch(in.next + t * in.next_stride + c, 0, 2);
         for (int c = 0; c < block.cols; c += STRETCH)
-            float_tile(sums + i, step, w, mine, c, MIN(c + STRETCH, block.cols), type, R, N);
+            float_tile(sums + i, step, w, in, c, MIN(c + STRETCH, block.cols), type, R, N);
     }
 }
 
@@ -433,6 +429,7 @@ INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t 
         DO_NOT_UNROLL for (int q = 0; q < QUADS; q++) {
             UNROLL for (int r = 0; r < R; r++) {
                 weights[r] = w[r * stride].quads[q];
+                KEEP_IN_REGISTER(weights[r]);
                 __builtin_prefetch((const char *)&w[r * stride].quads[q] + AHEAD);
             }
             UNROLL for (int t = 0; t < N; t++) {
@@ -487,38 +484,54 @@ typedef enum { NO_SCALES, ON_INPUTS, ON_SUMS, ON_WEIGHTS } Scaling;
 static Scaling scaling_of(const Matrix *w) {
     if (!w->scales) return NO_SCALES;
     if (w->block_cols >= w->cols) return ON_SUMS;
-    return w->block_rows % PANEL == 0 ? ON_INPUTS : ON_WEIGHTS;
+    return w->block_rows % PANEL == 0 && w->block_cols % PAIR == 0 ? ON_INPUTS : ON_WEIGHTS;
 }
 
+static bool is_dealt(const Matrix *w) { return w->type == FP8 && scaling_of(w) != ON_WEIGHTS; }
+
 static Block widen_panel(float *room, Panel p, int start, int cols) {
-    const int width = ROUND_UP(cols, CHUNK);
     for (int r = 0; r < p.rows; r++)
-        (scaling_of(p.w) == ON_WEIGHTS ? dequantize : widen)(room + r * width, p.w, p.first + r, start, cols);
-    return (Block){F32, (const char *)room, p.rows, width};
+        (scaling_of(p.w) == ON_WEIGHTS ? dequantize : widen)(room + r * PITCH, p.w, p.first + r, start, cols);
+    return (Block){F32, (const char *)room, p.rows, ROUND_UP(cols, CHUNK), PITCH * sizeof(float)};
 }
 
 // Those columns of n rows of x: where they lie if that serves, else scaled, dealt and padded in `room`.
 static Inputs stage_inputs(float *room, const float *x, int n, Panel p, int start, int cols) {
-    const size_t stride = p.w->cols, width = ROUND_UP(cols, CHUNK);
+    const size_t stride = p.w->cols;
+    const int width = ROUND_UP(cols, CHUNK);
     const Scaling scaling = scaling_of(p.w);
     x += start;
     if (scaling == NO_SCALES && cols % CHUNK == 0) return (Inputs){x, stride, x + n * stride, stride};
-    for (int t = 0; t < n; t++) {
-        float *to = room + t * width;
-        if (scaling == ON_INPUTS)
-            apply_scales(to, x + t * stride, p.w, p.first, start, cols);
-        else
-            memcpy(to, x + t * stride, cols * sizeof(float));
-        memset(to + cols, 0, (width - cols) * sizeof(float));
-        if (p.w->type == FP8 && scaling != ON_WEIGHTS) deal(to, cols);
+    const bool dealt = is_dealt(p.w);
+    for (int c = 0, end; c < width; c = end) {  // the columns that share a scale
+        const bool scaled = scaling == ON_INPUTS && c < cols;
+        const float scale = (scaled ? scale_at(p.w, p.first, start + c) : 1) * (dealt ? FP8_GAIN : 1);
+        end = scaled ? MIN(width, ROUND_UP(start + c + 1, p.w->block_cols) - start) : width;
+        for (int t = 0; t < n; t++)
+            for (int i = c; i < end; i += PAIR) {
+                const Vec a = load_some(x + t * stride + i, cols - i, 0) * scale;
+                const Vec b = load_some(x + t * stride + i + LANES, cols - i - LANES, 0) * scale;
+                store(room + t * width + i, dealt ? every_other(a, b, 0) : a);
+                store(room + t * width + i + LANES, dealt ? every_other(a, b, 1) : b);
+            }
     }
     return (Inputs){room, width, x + n * stride, stride};
+}
+
+static void scale_sums(float *sums, Panel p, int count) {
+    const bool by_row = scaling_of(p.w) == ON_SUMS;
+    const float gain = is_dealt(p.w) ? FP8_GAIN : 1;
+    float scales[PANEL];
+    for (int r = 0; r < p.rows; r++) scales[r] = by_row ? scale_at(p.w, p.first + r, 0) * gain : gain;
+    for (int t = 0; t < count; t++)
+        for (int r = 0; r < p.rows; r++) sums[t * SUMS + r] *= scales[r];
 }
 
 // A few tokens read the weights where they lie. For many, it pays to widen a stretch of the panel once.
 static void float_sums(float *sums, float *room, Panel p, const float *x, int count) {
     const Matrix *w = p.w;
-    const Block stored = {w->type, (const char *)w->data + p.first * row_bytes(w), p.rows, w->cols};
+    const Block stored = {w->type, (const char *)w->data + p.first * row_bytes(w), p.rows, w->cols,
+                          row_bytes(w)};
     const int few = (w->type == FP8 ? 2 : 4) * TILE_TOKENS;
     const bool in_place = count <= few && w->cols % CHUNK == 0 && scaling_of(w) != ON_WEIGHTS;
     for (int start = 0, cols; start < w->cols; start += cols) {
@@ -526,15 +539,11 @@ static void float_sums(float *sums, float *room, Panel p, const float *x, int co
         const Block block = in_place ? stored : widen_panel(room, p, start, cols);
         for (int t = 0; t < count; t += TILE_TOKENS) {
             const int n = MIN(TILE_TOKENS, count - t);
-            const Inputs in =
-                stage_inputs(room + PANEL * STRETCH, x + (size_t)t * w->cols, n, p, start, cols);
+            const Inputs in = stage_inputs(room + PANEL * PITCH, x + (size_t)t * w->cols, n, p, start, cols);
             float_kernel(sums + t * SUMS, block, in, n);
         }
     }
-    for (int r = 0; r < p.rows && scaling_of(w) == ON_SUMS; r++) {
-        const float scale = w->scales[(p.first + r) / w->block_rows] * gain(w);
-        for (int t = 0; t < count; t++) sums[t * SUMS + r] *= scale;
-    }
+    if (w->scales) scale_sums(sums, p, count);
 }
 
 // Many tokens go six at a time, which fills the registers best, through as many columns as the cache holds.
@@ -567,7 +576,7 @@ static void product_task(void *context, int task, int thread) {
     const Product *p = m->products + m->n_products - 1;
     while (p->first_task > task) p--;
     const int row = (task - p->first_task) * m->panel, rows = MIN(m->panel, p->w->rows - row);
-    const size_t floats = 2 * p->count * SUMS + PANEL * STRETCH + TILE_TOKENS * (p->w->cols + CHUNK);
+    const size_t floats = 2 * p->count * SUMS + PANEL * PITCH + TILE_TOKENS * (p->w->cols + CHUNK);
     float *sums = reserve(&m->cpu->scratch[thread], floats * sizeof(float));
     float *ups = sums + p->count * SUMS, *room = ups + p->count * SUMS;  // for widened weights, then inputs
     panel_sums(sums, room, (Panel){p->w, row, rows}, m, p);
@@ -1187,15 +1196,12 @@ static void arithmetic_task(void *memory, int i, int thread) {
     UNROLL for (int j = 0; j < PROBE_CHAINS; j++) data[j] = chain[j];
 }
 
-static double best_seconds(Pool *pool, Task *task, void *memory) {
-    double best = INFINITY;
-    for (int round = 0; round < 8; round++) {
-        double start = clock_seconds();
-        pool_run(pool, PROBE_TASKS, task, memory);
-        double seconds = clock_seconds() - start;
-        best = MIN(best, seconds);
-    }
-    return best;
+// The mean over half a second: a model runs for long, and on a shared machine a burst can be far faster.
+static double mean_seconds(Pool *pool, Task *task, void *memory) {
+    const double start = clock_seconds();
+    int rounds = 0;
+    for (; !rounds || clock_seconds() - start < 0.5; rounds++) pool_run(pool, PROBE_TASKS, task, memory);
+    return (clock_seconds() - start) / rounds;
 }
 
 void cpu_measure(int threads, double *bytes_per_second, double *flops) {
@@ -1207,9 +1213,9 @@ void cpu_measure(int threads, double *bytes_per_second, double *flops) {
     if (memory) {
         madvise(memory, bytes, MADV_HUGEPAGE);
         pool_run(pool, PROBE_TASKS, fill_task, memory);
-        *bytes_per_second = (double)bytes / best_seconds(pool, read_task, memory);
+        *bytes_per_second = (double)bytes / mean_seconds(pool, read_task, memory);
         *flops = 2.0 * LANES * PROBE_CHAINS * PROBE_STEPS * PROBE_TASKS /
-                 best_seconds(pool, arithmetic_task, memory);
+                 mean_seconds(pool, arithmetic_task, memory);
     }
     cpu_close(b);
 }

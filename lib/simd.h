@@ -82,8 +82,8 @@ INLINE Vec load_bf16(const void *from) {
 }
 
 // Part 0 to 3 of 4 LANES values, in dealt order: of the first half the even ones, then its odd ones; then the
-// same of the second half. Each is divided by 256: that is what an FP8's fields make when they are moved into
-// an F16, subnormals included. The compiler shares the work among the parts.
+// same of the second half. Each is too small by FP8_GAIN squared, or 256: that is what an FP8's fields make
+// when they are moved into an F16, subnormals included. The compiler shares the work among the parts.
 INLINE Vec load_fp8(const void *from, int part) {
     Vec v;
     for (int i = 0; i < LANES; i++) v[i] = float_at(from, FP8, (part / 2 * LANES + i) * 2 + part % 2) / 256;
@@ -151,14 +151,26 @@ INLINE Vec every_other(Vec a, Vec b, int odd) {
 }
 INLINE Vec load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_f16(uint16_t *to, Vec v) { _mm_storeu_si128((void *)to, _mm256_cvtps_ph(v, 0)); }
-INLINE Vec load_bf16(const void *from) {
-    return (Vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128(from)), 16);
+// Of eight pairs of bytes, each goes to a lane: to the bytes that are 0 and 1 in `places`. 0x80 gives a zero.
+INLINE __m256i spread_pairs(const void *from, int places) {
+    const Ints choices = (Ints){0, 2, 4, 6, 8, 10, 12, 14} * 0x01010101 + places;
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128(from)), (__m256i)choices);
 }
+INLINE Vec load_bf16(const void *from) { return (Vec)spread_pairs(from, 0x01008080); }
+#if defined(__tune_znver1__) || defined(__tune_znver2__) || defined(__tune_znver3__)
+// AMD's cores widen F16 slowly but, unlike Intel's, multiply subnormals fast. So the fields go to a float32.
+#define FP8_GAIN 0x1p60f
+INLINE Vec load_fp8(const void *from, int part) {
+    const __m256i both = _mm256_srai_epi16(spread_pairs((const char *)from + part / 2 * 16, 0x01800080), 4);
+    return (Vec)((Ints)(part % 2 ? both : _mm256_slli_epi32(both, 16)) & (int)0x87f00000);
+}
+#else
 INLINE Vec load_fp8(const void *from, int part) {
     const __m256i factors = _mm256_set1_epi16(part % 2 ? INT16_MIN : 128);
     const __m256i h = _mm256_maddubs_epi16(factors, _mm256_loadu_si256(from)) & _mm256_set1_epi16(~0x4000);
     return _mm256_cvtph_ps(part / 2 ? _mm256_extracti128_si256(h, 1) : _mm256_castsi256_si128(h));
 }
+#endif
 // The instruction takes one unsigned operand, and its sums of two saturate: so w's signs move to x.
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
     __m256i pairs =
@@ -190,6 +202,10 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
     return vpadalq_s16(sum, vpaddq_s16(low, vmull_high_s8((int8x16_t)w, (int8x16_t)x)));
 #endif
 }
+#endif
+
+#ifndef FP8_GAIN
+#define FP8_GAIN 16.0f
 #endif
 
 // ---- 3. Built on those: loads and stores, sums, exp -------------------------

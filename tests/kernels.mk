@@ -11,15 +11,16 @@ KERNEL_SOURCES := cpu.c lib/base.c lib/threads.c tests/plain.c tests/test_kernel
 KERNEL_HEADERS := ponder.h lib/base.h lib/floats.h lib/simd.h lib/threads.h tests/plain.h tests/test.h
 
 # For each set: the compiler's target, the flag that /proc/cpuinfo shows for it, and how to build and run it.
-KERNEL_SETS := plain avx2 avx512 avx512-vnni neon neon-dot
+KERNEL_SETS := plain avx2 avx2-amd avx512 avx512-vnni neon neon-dot
 build/kernels/plain:       override ARCH = native -DSIMD_PLAIN
 build/kernels/avx2:        override ARCH = haswell
+build/kernels/avx2-amd:    override ARCH = haswell -mtune=znver2
 build/kernels/avx512:      override ARCH = skylake-avx512
 build/kernels/avx512-vnni: override ARCH = cascadelake
 build/kernels/neon:        override ARCH = armv8-a -static
 build/kernels/neon-dot:    override ARCH = armv8.2-a+dotprod -static
 build/kernels/neon build/kernels/neon-dot: override CC = aarch64-linux-gnu-gcc
-test-kernels-avx2:        CAN_RUN = grep -qw avx2 /proc/cpuinfo
+test-kernels-avx2 test-kernels-avx2-amd: CAN_RUN = grep -qw avx2 /proc/cpuinfo
 test-kernels-avx512:      CAN_RUN = grep -qw avx512bw /proc/cpuinfo
 test-kernels-avx512-vnni: CAN_RUN = grep -qw avx512_vnni /proc/cpuinfo
 test-kernels-neon test-kernels-neon-dot: CAN_RUN = command -v aarch64-linux-gnu-gcc && command -v qemu-aarch64
