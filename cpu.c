@@ -52,6 +52,7 @@ typedef struct {
     Summary *summaries;
     Buffer quantized, routed, hidden, partials;  // temporary values that the threads share
     Buffer *scratch;                             // and each thread's own
+    void *probe;                                 // the memory that cpu_measure reads
 } Cpu;
 
 typedef struct {  // the arguments of an operation, for its tasks
@@ -424,7 +425,7 @@ static void float_kernel(float *sums, Block block, Inputs in, int n_tokens) {
 // N tokens, each `stride` groups long, of which it does n. Each lane is a row, so no sum crosses lanes.
 INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t stride, int n, int R, int N) {
     for (int g = 0; g < n; g++, w++, x++) {
-        Ints dots[REGISTERS], weights[TILE_ROWS];  // (N, R), (R)
+        Ints dots[REGISTERS], weights[STREAMS];  // (N, R), (R)
         UNROLL for (int i = 0; i < N * R; i++) dots[i] = (Ints){0} + x[i / R * stride].offset;
         DO_NOT_UNROLL for (int q = 0; q < QUADS; q++) {
             UNROLL for (int r = 0; r < R; r++) {
@@ -447,7 +448,11 @@ INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t 
 
 INLINE void int8_tiles(float *sums, const WeightGroup *w, int rows, const Group *x, size_t stride, int n,
                        int N) {
-    const int R = TILE_ROWS / (N <= 2 ? 1 : N <= 6 ? 2 : 4), strips = CEIL_DIV(rows, LANES);
+    const int R = N == 1 ? STREAMS
+                         : TILE_ROWS / (N == 2   ? 1
+                                        : N <= 6 ? 2
+                                                 : 4),
+              strips = CEIL_DIV(rows, LANES);
     int s = 0;
     for (; s + R <= strips; s += R) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, R, N);
     for (; s < strips; s++) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, 1, N);
@@ -1196,26 +1201,22 @@ static void arithmetic_task(void *memory, int i, int thread) {
     UNROLL for (int j = 0; j < PROBE_CHAINS; j++) data[j] = chain[j];
 }
 
-// The mean over half a second: a model runs for long, and on a shared machine a burst can be far faster.
-static double mean_seconds(Pool *pool, Task *task, void *memory) {
+static double seconds_of(Cpu *cpu, Task *task) {
     const double start = clock_seconds();
-    int rounds = 0;
-    for (; !rounds || clock_seconds() - start < 0.5; rounds++) pool_run(pool, PROBE_TASKS, task, memory);
-    return (clock_seconds() - start) / rounds;
+    pool_run(cpu->pool, PROBE_TASKS, task, cpu->probe);
+    return clock_seconds() - start;
 }
 
-void cpu_measure(int threads, double *bytes_per_second, double *flops) {
-    Backend *b = cpu_open(&(Config){0}, &(Limits){0}, threads);
-    Pool *pool = ((Cpu *)b)->pool;
+bool cpu_measure(Backend *b, double *seconds_per_byte, double *seconds_per_flop) {
+    Cpu *cpu = (Cpu *)b;
     const size_t bytes = (size_t)PROBE_TASKS * PROBE_BYTES;
-    void *memory = cpu_allocate(b, bytes);
-    *bytes_per_second = *flops = 0;
-    if (memory) {
-        madvise(memory, bytes, MADV_HUGEPAGE);
-        pool_run(pool, PROBE_TASKS, fill_task, memory);
-        *bytes_per_second = (double)bytes / mean_seconds(pool, read_task, memory);
-        *flops = 2.0 * LANES * PROBE_CHAINS * PROBE_STEPS * PROBE_TASKS /
-                 mean_seconds(pool, arithmetic_task, memory);
+    if (!cpu->probe) {
+        if (!(cpu->probe = cpu_allocate(b, bytes))) return false;
+        madvise(cpu->probe, bytes, MADV_HUGEPAGE);
+        pool_run(cpu->pool, PROBE_TASKS, fill_task, cpu->probe);
     }
-    cpu_close(b);
+    const double flops = 2.0 * LANES * PROBE_CHAINS * PROBE_STEPS * PROBE_TASKS;
+    *seconds_per_flop = seconds_of(cpu, arithmetic_task) / flops;
+    *seconds_per_byte = seconds_of(cpu, read_task) / (double)bytes;
+    return true;
 }

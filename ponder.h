@@ -208,8 +208,8 @@ struct Backend {
 
 Backend *cpu_open(const Config *config, const Limits *limits, int threads);  // 0: the cores that it has
 Backend *cuda_open(const Config *config, const Limits *limits, Error *error);
-// The machine's limits, for benchmarks: bytes read from memory, and float32 operations, in a second.
-void cpu_measure(int threads, double *bytes_per_second, double *flops);
+// The machine's limits, for benchmarks: a short trial of reading memory, and one of float32 arithmetic.
+bool cpu_measure(Backend *b, double *seconds_per_byte, double *seconds_per_flop);
 
 // ---- 4. Model ---------------------------------------------------------------
 

@@ -13,7 +13,8 @@
 
 // ---- 1. The model -----------------------------------------------------------
 // Prefill is bound by arithmetic, and decode by reading every weight once for each step. So the first is
-// shown beside the machine's peak, and the second beside its memory bandwidth.
+// shown beside the machine's peak, and the second beside its memory bandwidth. On a shared machine those
+// limits change from second to second, so they are tried between the steps.
 
 typedef struct {
     const Settings *settings;
@@ -21,8 +22,14 @@ typedef struct {
     const ModelInfo *info;
     int n_pages;  // of each sequence
     int *pages;
-    double read_limit, peak;
+    Backend *machine;  // for trying its limits; NULL on a GPU
 } Bench;
+
+typedef struct {
+    double seconds;  // of the steps
+    int trials;
+    double per_byte, per_flop;  // the sums of the trials' seconds
+} Timing;
 
 // One step with `count` tokens from `position` on, for each of n sequences.
 static bool bench_step(const Bench *b, int n, int position, int count, Error *error) {
@@ -45,9 +52,21 @@ static bool bench_step(const Bench *b, int n, int position, int count, Error *er
     return ok;
 }
 
-static bool advance(const Bench *b, int n, int from, int to, int chunk, Error *error) {
-    for (; from < to; from += chunk)
+static void try_limits(Timing *t, const Bench *b) {
+    double per_byte, per_flop;
+    if (!b->machine || !cpu_measure(b->machine, &per_byte, &per_flop)) return;
+    t->trials++, t->per_byte += per_byte, t->per_flop += per_flop;
+}
+
+static bool advance(Timing *t, const Bench *b, int n, int from, int to, int chunk, Error *error) {
+    try_limits(t, b);
+    for (double since_trial = 0; from < to; from += chunk) {
+        double start = clock_seconds();
         if (!bench_step(b, n, from, MIN(chunk, to - from), error)) return false;
+        double seconds = clock_seconds() - start;
+        t->seconds += seconds, since_trial += seconds;
+        if (since_trial > 0.1) try_limits(t, b), since_trial = 0;
+    }
     return true;
 }
 
@@ -55,24 +74,25 @@ static bool advance(const Bench *b, int n, int from, int to, int chunk, Error *e
 static bool time_test(const Bench *b, const char *name, int n, int depth, int count, int chunk,
                       Error *error) {
     const ModelInfo *info = b->info;
-    if (!advance(b, n, 0, depth, info->limits.max_tokens / n, error)) return false;
-    double start = clock_seconds();
-    if (!advance(b, n, depth, depth + count, chunk, error)) return false;
-    double seconds = clock_seconds() - start, rate = n * count / seconds;
+    Timing t = {0};
+    if (!advance(&(Timing){0}, b, n, 0, depth, info->limits.max_tokens / n, error)) return false;
+    if (!advance(&t, b, n, depth, depth + count, chunk, error)) return false;
+    double rate = n * count / t.seconds;
+    double read_limit = t.trials ? t.trials / t.per_byte : 0, peak = t.trials ? t.trials / t.per_flop : 0;
     int steps = CEIL_DIV(count, chunk);
     double cache = (depth + count / 2.0) / PAGE_TOKENS * info->page_bytes + info->slot_bytes;
-    double bytes = steps * (info->active_bytes + n * cache) / seconds, flops = rate * info->active_flops;
+    double bytes = steps * (info->active_bytes + n * cache) / t.seconds, flops = rate * info->active_flops;
     if (b->settings->json) {
         printf(
             "{\"test\":\"%s\",\"streams\":%d,\"depth\":%d,\"tokens\":%d,\"tokens_per_second\":%.6g,\"gb_per_second\":%.6g,"
             "\"gflop_per_second\":%.6g,\"read_limit_gb_per_second\":%.6g,\"peak_gflop_per_second\":%.6g}\n",
-            name, n, depth, count, rate, bytes / 1e9, flops / 1e9, b->read_limit / 1e9, b->peak / 1e9);
+            name, n, depth, count, rate, bytes / 1e9, flops / 1e9, read_limit / 1e9, peak / 1e9);
     } else {
         printf("%-8s %3d x %-6d %9.1f tok/s %8.1f GB/s %9.1f GFLOP/s", name, n, count, rate, bytes / 1e9,
                flops / 1e9);
-        if (b->peak)
-            printf("   %3.0f%% of the read limit, %3.0f%% of the peak", 100 * bytes / b->read_limit,
-                   100 * flops / b->peak);
+        if (t.trials)
+            printf("   %3.0f%% of the read limit (%.1f GB/s), %3.0f%% of the peak (%.0f GFLOP/s)",
+                   100 * bytes / read_limit, read_limit / 1e9, 100 * flops / peak, peak / 1e9);
         puts("");
     }
     fflush(stdout);
@@ -90,13 +110,10 @@ static bool run_tests(Bench *b, const Settings *s, Error *error) {
         return fail(error, "%d streams of %d tokens do not fit the context or the cache", streams, longest);
     b->pages = allocate((size_t)streams * b->n_pages, sizeof *b->pages);
     for (int i = 0; i < streams * b->n_pages; i++) b->pages[i] = i;
-    if (!info->is_gpu) cpu_measure(s->engine.threads, &b->read_limit, &b->peak);
+    if (!info->is_gpu) b->machine = cpu_open(&info->config, &info->limits, s->engine.threads);
     if (!s->json)
         printf("%s: %.2f GB of weights, of which a token reads %.2f\n", info->device,
                info->weight_bytes / 1e9, info->active_bytes / 1e9);
-    if (!s->json && b->peak)
-        printf("this machine: a read limit of %.1f GB/s, a float32 peak of %.0f GFLOP/s\n",
-               b->read_limit / 1e9, b->peak / 1e9);
     return bench_step(b, 1, 0, 1, error) &&  // untimed: it brings the weights into memory
            (!prompt || time_test(b, "prefill", 1, 0, prompt, most, error)) &&
            (!s->decode_tokens || time_test(b, "decode", 1, s->depth, s->decode_tokens, 1, error)) &&
@@ -112,6 +129,7 @@ static bool bench_model(Settings *s, Error *error) {
         return false;
     b.info = model_info(b.model);
     bool ok = run_tests(&b, s, error);
+    if (b.machine) b.machine->close(b.machine);
     free(b.pages);
     model_close(b.model);
     return ok;

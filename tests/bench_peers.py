@@ -1,4 +1,4 @@
-"""Times ponder and llama.cpp on the CPU, taking turns, and prints the best of each in Markdown tables.
+"""Times ponder and llama.cpp on the CPU, taking turns, and prints the medians in Markdown tables.
 
 LLAMA_CPP names the folder with llama-bench and llama-server; without it ponder runs alone. Prefill and decode come
 from `ponder bench` and llama-bench, which at a depth runs with and without flash attention. The streams, the first
@@ -8,10 +8,10 @@ token and the memory come from the two servers.
 import argparse
 import http.client
 import json
-import math
 import os
 import re
 import socket
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -56,7 +56,10 @@ class Runner:
             flags = ["--prompt-tokens", prompt, "--decode-tokens", REPLY, "--depth", depth, "--streams", 1, "--json"]
             for result in self.results("bench", *flags):
                 self.runs[result["test"]].append(result["tokens_per_second"])
-                self.runs[result["test"] + " GB/s"].append(result["gb_per_second"])
+                if result["test"] == "decode":
+                    self.runs["of the read limit"].append(result["gb_per_second"] / result["read_limit_gb_per_second"])
+                else:
+                    self.runs["of the peak"].append(result["gflop_per_second"] / result["peak_gflop_per_second"])
                 self.runs["read limit"].append(result["read_limit_gb_per_second"])
                 self.runs["peak"].append(result["peak_gflop_per_second"])
         else:  # its own warm-up would run the whole prompt twice, so a short prompt stands in
@@ -94,8 +97,8 @@ class Runner:
                 server.kill()
                 server.wait()
 
-    def best(self, figure: str) -> float:
-        return (min if figure in ("first token", "memory") else max)(self.runs[figure], default=math.nan)
+    def median(self, figure: str) -> float:
+        return statistics.median(self.runs[figure])
 
 
 def complete(port: int, prompt: str, tokens: int) -> int:
@@ -116,30 +119,31 @@ def complete(port: int, prompt: str, tokens: int) -> int:
 
 def report(runners: list[Runner], depth: int) -> None:
     ours = [runner for runner in runners if runner.engine == "ponder"]
-    limit, peak = (max(runner.best(figure) for runner in ours) for figure in ("read limit", "peak"))
+    limit, peak = (statistics.median(runner.median(figure) for runner in ours) for figure in ("read limit", "peak"))
     print(f"Read limit {limit:.1f} GB/s, float32 peak {peak:.0f} GFLOP/s, {ours[0].threads} threads.\n")
     columns = {"decode": f"decode at depth {depth}, tok/s" if depth else "decode, tok/s"}
     if not depth:
         columns |= {"prefill": f"prefill of {PROMPT}, tok/s", "streams": f"{STREAMS} streams, tok/s"}
         columns |= {"first token": "first token, s", "memory": "peak memory, GB"}
-    print("| engine | " + " | ".join(columns.values()) + " | decode, of the read limit |")
-    print("|---" * (len(columns) + 2) + "|")
+    shares = {"of the read limit": "decode"} | ({} if depth else {"of the peak": "prefill"})
+    print("| " + " | ".join(["engine", *columns.values(), *(f"{test}, {of}" for of, test in shares.items())]) + " |")
+    print("|---" * (1 + len(columns) + len(shares)) + "|")
     for runner in runners:
         cells = [f"{runner.engine} {runner.weights}"]
         rivals = [r for r in runners if runner in ours and r not in ours and r.weights in RIVALS[runner.weights]]
         for figure in columns:
             is_rate = figure in ("decode", "prefill", "streams")
-            cells.append(f"{runner.best(figure):.{1 if is_rate else 2}f}")
+            cells.append(f"{runner.median(figure):.{1 if is_rate else 2}f}")
             if rivals and is_rate:
-                cells[-1] += f" ({runner.best(figure) / max(rival.best(figure) for rival in rivals):.2f}×)"
-        cells.append(f"{runner.best('decode GB/s') / limit:.0%}" if runner in ours else "")
+                cells[-1] += f" ({runner.median(figure) / max(rival.median(figure) for rival in rivals):.2f}×)"
+        cells += [f"{runner.median(share):.0%}" if runner in ours else "" for share in shares]
         print("| " + " | ".join(cells) + " |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("shape", nargs="?", choices=SHAPES, default="qwen3-0.6b")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--depth", type=int, default=0, help="time only decode, after this many tokens")
     parser.add_argument("--weights", nargs="+", choices=[*RIVALS, "F16", "Q8_0"], help="time only these")
@@ -166,7 +170,7 @@ def main() -> None:
                 runner.time_server()
             latest = ", ".join(f"{figure} {values[-1]:.4g}" for figure, values in runner.runs.items())
             print(f"{runner.engine} {runner.weights}: {latest}", file=sys.stderr)
-    print(f"{args.shape}, the best of {args.rounds}. ", end="")
+    print(f"{args.shape}, the median of {args.rounds}. ", end="")
     report(sorted(runners, key=lambda runner: runner.engine != "ponder"), args.depth)
 
 
