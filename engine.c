@@ -13,6 +13,7 @@
  *   6. The thread, and the calls that other threads make */
 #include <errno.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -62,8 +63,8 @@ struct Job {
     atomic_bool cancelled;
     int64_t asked_at;  // the step before which `abandoned` was last called
 
-    pthread_mutex_t lock;  // guards the next four
-    pthread_cond_t changed;
+    sem_t changed;         // a condition variable would cost one more system call for each token
+    pthread_mutex_t lock;  // guards the next three
     Events produced;
     bool wake;
     int n_live;
@@ -748,7 +749,7 @@ static void report_token(Engine *e, Sequence *s, int output, int id, double now)
     bool wake = !r->whole && !s->finished && !job->wake;
     job->wake |= wake;
     pthread_mutex_unlock(&job->lock);
-    if (wake) pthread_cond_signal(&job->changed);
+    if (wake) sem_post(&job->changed);
 
     e->statistics.generated_tokens++, e->statistics.reasoning_tokens += is_reasoning;
     bool is_eos = false;  // under ignore_eos it does not end the reply, yet is no part of the grammar
@@ -905,7 +906,7 @@ static void retire(Engine *e, Sequence *s) {
     for (size_t i = 0; i < COUNT(owned); i++) free(owned[i]);
     pthread_mutex_lock(&job->lock);
     job->n_live--, job->wake = true;
-    pthread_cond_signal(&job->changed);
+    sem_post(&job->changed);
     pthread_mutex_unlock(&job->lock);
 }
 
@@ -1166,7 +1167,7 @@ static Job *job_new(const Request *r) {
     job->n_live = job->n_sequences = r->n * r->n_prompts;
     job->sequences = allocate(job->n_sequences, sizeof *job->sequences);
     pthread_mutex_init(&job->lock, NULL);
-    pthread_cond_init(&job->changed, NULL);
+    sem_init(&job->changed, 0, 0);
     for (int i = 0; i < job->n_sequences; i++) {
         int n_prompt = r->prompts[i / r->n].count;
         job->sequences[i] = (Sequence){.job = job,
@@ -1206,8 +1207,11 @@ bool job_wait(Job *job, double seconds) {
     int64_t nanoseconds = deadline.tv_nsec + (int64_t)(fmin(seconds, 1e6) * 1e9);
     deadline = (struct timespec){deadline.tv_sec + nanoseconds / 1000000000, nanoseconds % 1000000000};
     pthread_mutex_lock(&job->lock);
-    for (bool late = seconds <= 0; !job->wake && job->n_live && !late;)
-        late = pthread_cond_timedwait(&job->changed, &job->lock, &deadline) == ETIMEDOUT;
+    for (bool late = seconds <= 0; !job->wake && job->n_live && !late;) {
+        pthread_mutex_unlock(&job->lock);
+        late = sem_timedwait(&job->changed, &deadline) && errno == ETIMEDOUT;
+        pthread_mutex_lock(&job->lock);
+    }
     bool ended = !job->n_live;
     if (job->wake) {
         Events read = job->taken;
@@ -1230,10 +1234,14 @@ void job_close(Job *job) {
     if (!job) return;
     job->cancelled = true;
     pthread_mutex_lock(&job->lock);
-    while (job->n_live) pthread_cond_wait(&job->changed, &job->lock);
+    while (job->n_live) {
+        pthread_mutex_unlock(&job->lock);
+        sem_wait(&job->changed);
+        pthread_mutex_lock(&job->lock);
+    }
     pthread_mutex_unlock(&job->lock);
     pthread_mutex_destroy(&job->lock);
-    pthread_cond_destroy(&job->changed);
+    sem_destroy(&job->changed);
     events_free(&job->produced);
     events_free(&job->taken);
     free(job->sequences);

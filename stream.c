@@ -109,10 +109,15 @@ static void free_stops(StopMatcher *m) {
 
 // ---- 3. Events --------------------------------------------------------------
 
+// Declared so that GCC must copy it. Left to clear an Event instead, it takes a third of a token's time.
+__attribute__((used)) static Event blank_event = {.token = -1};
+
 Event *events_add(Events *events, EventKind kind, int choice, Slice text) {
     if (text.length) text_add(&events->text, text.data, text.length);
-    PUSH(&events->list, (Event){.kind = kind, .choice = choice, .text.length = text.length, .token = -1});
-    return &events->list.items[events->list.count - 1];
+    PUSH(&events->list, blank_event);
+    Event *event = &events->list.items[events->list.count - 1];
+    event->kind = kind, event->choice = choice, event->text.length = text.length;
+    return event;
 }
 
 void events_link(Events *events) {
