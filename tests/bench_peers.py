@@ -1,8 +1,8 @@
 """Times ponder and llama.cpp on the CPU, taking turns, and prints the medians in Markdown tables.
 
 LLAMA_CPP names the folder with llama-bench and llama-server; without it ponder runs alone. Prefill and decode come
-from `ponder bench` and llama-bench, which at a depth runs with and without flash attention. The streams, the first
-token and the memory come from the two servers.
+from `ponder bench` and llama-bench, which at a depth gets the faster of flash attention on and off. The streams, the
+first token and the memory come from the two servers.
 """
 
 import argparse
@@ -64,9 +64,9 @@ class Runner:
                 self.runs["peak"].append(result["peak_gflop_per_second"])
         else:  # its own warm-up would run the whole prompt twice, so a short prompt stands in
             flags = ["-p", f"{2 if prompt else 0},{prompt}", "-n", REPLY, "-d", depth, "-r", 1, "--no-warmup"]
-            for result in self.results("llama-bench", *flags, "-fa", "on,off" if depth else "auto", "-o", "jsonl"):
-                if result["n_prompt"] != 2:
-                    self.runs["decode" if result["n_gen"] else "prefill"].append(result["avg_ts"])
+            results = self.results("llama-bench", *flags, "-fa", "on,off" if depth else "auto", "-o", "jsonl")
+            self.runs["decode"].append(max(result["avg_ts"] for result in results if result["n_gen"]))
+            self.runs["prefill"] += [result["avg_ts"] for result in results if result["n_prompt"] == PROMPT]
 
     def time_server(self) -> None:
         with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -168,7 +168,7 @@ def main() -> None:
             runner.time_model(args.depth)
             if not args.depth:
                 runner.time_server()
-            latest = ", ".join(f"{figure} {values[-1]:.4g}" for figure, values in runner.runs.items())
+            latest = ", ".join(f"{figure} {values[-1]:.4g}" for figure, values in runner.runs.items() if values)
             print(f"{runner.engine} {runner.weights}: {latest}", file=sys.stderr)
     print(f"{args.shape}, the median of {args.rounds}. ", end="")
     report(sorted(runners, key=lambda runner: runner.engine != "ponder"), args.depth)
