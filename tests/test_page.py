@@ -260,5 +260,6 @@ def test_it_fits_a_phone(page, mimic):
     ask(page, "y" * 200)
     assert page.evaluate("[...document.querySelectorAll('html, main')].every(e => e.scrollWidth <= 320)")
     page.locator(".token").nth(199).hover()
+    page.locator("main").dispatch_event("scroll")  # as may come late, after the pointer has arrived
     for part in ("#send", "#new", "#alternatives"):
         expect(page.locator(part)).to_be_in_viewport(ratio=1)
