@@ -299,8 +299,7 @@ static void draw_conclusions(Settings *s) {
     for (size_t i = 0; s->neutral_sampling && i < COUNT(neutral); i++)
         if (!json_get(s->fields, neutral[i].name))
             json_set(s->fields, neutral[i].name, cJSON_CreateNumber(neutral[i].value));
-    if (json_get(s->fields, "max_new_tokens"))
-        json_set(s->fields, "max_tokens", cJSON_Duplicate(json_get(s->fields, "max_new_tokens"), true));
+    json_copy(s->fields, "max_tokens", s->fields, "max_new_tokens");
     if (s->overrides->child) json_write(&s->overrides_text, s->overrides, NULL);
     s->engine.hf_overrides = s->overrides_text.data;
     s->server.origins = s->origins;

@@ -116,15 +116,11 @@ int vocab_find_plain(const Vocab *v, Slice text, Text *scratch) {
 
 // ---- 2. Pipeline ------------------------------------------------------------
 
-static bool says(const cJSON *part, const char *name, const char *value) {
-    return !strcmp(json_string(part, name, ""), value);
-}
-
-static bool is_type(const cJSON *part, const char *type) { return says(part, "type", type); }
+static bool is_type(const cJSON *part, const char *type) { return json_is(part, "type", type); }
 
 static bool is_replace(const cJSON *part, const char *from, const char *to) {
-    return is_type(part, "Replace") && says(json_get(part, "pattern"), "String", from) &&
-           says(part, "content", to);
+    return is_type(part, "Replace") && json_is(json_get(part, "pattern"), "String", from) &&
+           json_is(part, "content", to);
 }
 
 static bool refuse(Error *error, const char *what, const cJSON *part) {
@@ -160,7 +156,7 @@ static bool read_normalizer(Vocab *v, const cJSON *part, Error *error) {
     bool past_form = v->normalizer.prepend || v->normalizer.mark_spaces;
     if ((is_type(part, "NFC") || is_type(part, "NFKC")) && !v->normalizer.form && !past_form)
         v->normalizer.form = is_type(part, "NFC") ? NFC : NFKC;
-    else if (is_type(part, "Prepend") && says(part, "prepend", METASPACE) && !past_form)
+    else if (is_type(part, "Prepend") && json_is(part, "prepend", METASPACE) && !past_form)
         v->normalizer.prepend = true;
     else if (is_replace(part, " ", METASPACE))
         v->normalizer.mark_spaces = true;
@@ -179,17 +175,17 @@ static bool add_split(Vocab *v, const char *source, bool drop_gaps, Error *error
 
 static bool read_split(Vocab *v, const cJSON *part, Error *error) {
     const char *source = json_string(json_get(part, "pattern"), "Regex", NULL);
-    bool drop_gaps = says(part, "behavior", "Removed") && json_bool(part, "invert", false);
-    if (!source || !(drop_gaps || says(part, "behavior", "Isolated")))
+    bool drop_gaps = json_is(part, "behavior", "Removed") && json_bool(part, "invert", false);
+    if (!source || !(drop_gaps || json_is(part, "behavior", "Isolated")))
         return refuse(error, "pre-tokenizer", part);
     return add_split(v, source, drop_gaps, error);
 }
 
 static int read_prefix_scheme(const cJSON *part) {  // of a Metaspace of the usual kind; or -1
-    if (!is_type(part, "Metaspace") || !says(part, "replacement", METASPACE)) return -1;
-    if (!json_bool(part, "add_prefix_space", true) || says(part, "prepend_scheme", "never")) return NEVER;
-    if (says(part, "prepend_scheme", "first")) return FIRST;
-    return !json_get(part, "prepend_scheme") || says(part, "prepend_scheme", "always") ? ALWAYS : -1;
+    if (!is_type(part, "Metaspace") || !json_is(part, "replacement", METASPACE)) return -1;
+    if (!json_bool(part, "add_prefix_space", true) || json_is(part, "prepend_scheme", "never")) return NEVER;
+    if (json_is(part, "prepend_scheme", "first")) return FIRST;
+    return !json_get(part, "prepend_scheme") || json_is(part, "prepend_scheme", "always") ? ALWAYS : -1;
 }
 
 // A step that changes the text has to be the first, and ByteLevel the last.
@@ -241,7 +237,7 @@ static bool read_decoder(Vocab *v, const cJSON *part, Error *error) {
     double start = json_number(part, "start", 0);
     if (!v->byte_level && read_prefix_scheme(part) >= 0)
         v->strip_space = read_prefix_scheme(part) != NEVER;
-    else if (is_type(part, "Strip") && says(part, "content", " ") && start <= 1 &&
+    else if (is_type(part, "Strip") && json_is(part, "content", " ") && start <= 1 &&
              !json_number(part, "stop", 0))
         v->strip_space = start == 1;
     else
