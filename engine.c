@@ -1233,13 +1233,7 @@ const Event *job_next(Job *job) {
 void job_close(Job *job) {
     if (!job) return;
     job->cancelled = true;
-    pthread_mutex_lock(&job->lock);
-    while (job->n_live) {
-        pthread_mutex_unlock(&job->lock);
-        sem_wait(&job->changed);
-        pthread_mutex_lock(&job->lock);
-    }
-    pthread_mutex_unlock(&job->lock);
+    while (job_next(job)) continue;  // until the engine has retired every sequence
     pthread_mutex_destroy(&job->lock);
     sem_destroy(&job->changed);
     events_free(&job->produced);
