@@ -448,11 +448,9 @@ INLINE void int8_tile(float *sums, const WeightGroup *w, const Group *x, size_t 
 
 INLINE void int8_tiles(float *sums, const WeightGroup *w, int rows, const Group *x, size_t stride, int n,
                        int N) {
-    const int R = N == 1 ? STREAMS
-                         : TILE_ROWS / (N == 2   ? 1
-                                        : N <= 6 ? 2
-                                                 : 4),
-              strips = CEIL_DIV(rows, LANES);
+    const int fit = TILE_ROWS / (N <= 2 ? 1 : N <= 6 ? 2 : 4);  // the strips whose sums the registers hold
+    const int R = N == 1 ? STREAMS : fit;                       // one token is bound by memory instead
+    const int strips = CEIL_DIV(rows, LANES);
     int s = 0;
     for (; s + R <= strips; s += R) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, R, N);
     for (; s < strips; s++) int8_tile(sums + s * LANES, w + s * stride, x, stride, n, 1, N);
