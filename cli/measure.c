@@ -58,7 +58,7 @@ static void try_limits(Timing *t, const Bench *b) {
     t->trials++, t->per_byte += per_byte, t->per_flop += per_flop;
 }
 
-static bool advance(Timing *t, const Bench *b, int n, int from, int to, int chunk, Error *error) {
+static bool time_steps(Timing *t, const Bench *b, int n, int from, int to, int chunk, Error *error) {
     try_limits(t, b);
     for (double since_trial = 0; from < to; from += chunk) {
         double start = clock_seconds();
@@ -74,9 +74,11 @@ static bool advance(Timing *t, const Bench *b, int n, int from, int to, int chun
 static bool time_test(const Bench *b, const char *name, int n, int depth, int count, int chunk,
                       Error *error) {
     const ModelInfo *info = b->info;
+    int most = info->limits.max_tokens / n;
+    for (int filled = 0; filled < depth; filled += most)  // untimed
+        if (!bench_step(b, n, filled, MIN(most, depth - filled), error)) return false;
     Timing t = {0};
-    if (!advance(&(Timing){0}, b, n, 0, depth, info->limits.max_tokens / n, error)) return false;
-    if (!advance(&t, b, n, depth, depth + count, chunk, error)) return false;
+    if (!time_steps(&t, b, n, depth, depth + count, chunk, error)) return false;
     double rate = n * count / t.seconds;
     double read_limit = t.trials ? t.trials / t.per_byte : 0, peak = t.trials ? t.trials / t.per_flop : 0;
     int steps = CEIL_DIV(count, chunk);
