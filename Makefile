@@ -29,7 +29,7 @@ TESTED  := test_all.c $(wildcard tests/test_*.c) tests/runner.c tests/plain.c \
 ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib api cli examples tests tests/*) tests/*/*.cc)
 
 .PHONY: run test test-c test-sdk test-all test-rest test-slow test-threads test-memory coverage \
-        lint lint-c lint-python bench-stream bench-serving bench-growth format install dist clean FORCE
+        lint lint-c lint-python bench-stream bench-serving bench-growth format install dist clean venv FORCE
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
 
@@ -142,7 +142,7 @@ build/ponder-scripted: $(filter-out %/run.o,$(OBJECTS)) build/release/main.o bui
 	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS)
 
 bench-stream: ponder build/ponder-scripted
-	$(PYTHON) tests/bench_stream.py $(or $(MODEL),models/$(FALLBACK_MODEL))
+	$(PYTHON) tests/bench_stream.py "$$(./ponder pull '$(or $(MODEL),$(FALLBACK_MODEL))')"
 
 bench-serving: ponder
 	$(PYTHON) tests/bench_serving.py $(or $(MODEL),$(FALLBACK_MODEL)) $(PARTS)
@@ -175,6 +175,12 @@ format:
 
 clean:
 	rm -rf build ponder ponder-*.tar.gz
+
+# What runs Python installs it first, so that each target works on a fresh clone.
+build/fixtures/made test-sdk test-threads test-memory test-slow coverage lint-python format \
+    bench bench-stream bench-serving bench-growth: | venv
+venv:
+	@scripts/setup.sh test
 
 include cuda.mk $(wildcard tests/*.mk)
 -include $(wildcard build/*/*.d build/*/*/*.d build/*/*/*/*.d)

@@ -69,3 +69,18 @@ def test_make_run_says_why_it_takes_the_smaller_model(models, tmp_path):
     finally:
         make.terminate()
         make.wait()
+
+
+def test_each_target_installs_python_before_it_runs_it(tmp_path):
+    source = tmp_path / "source"
+    source.mkdir()
+    from_tarball(source)
+    rules = run("make", "--dry-run", "--print-data-base", "clean", cwd=source)
+    in_order = {}
+    for target in re.search(r"^\.PHONY: (.*)", rules, re.MULTILINE)[1].split():
+        plan = subprocess.run(["make", "--dry-run", "-k", target], cwd=source, env=PLAIN, capture_output=True).stdout
+        before, python, _ = plan.partition(b".venv/bin/python")
+        if python:
+            in_order[target] = b"scripts/setup.sh" in before
+    assert {"test", "bench", "coverage", "fuzz"} <= in_order.keys()
+    assert [target for target, right in in_order.items() if not right] == []
