@@ -43,6 +43,9 @@ const SmallFile SMALL_FILES[] = {
 #define TOKENIZER_ADVICE                                          \
     "a tokenizer in an older form. Convert it: in transformers, " \
     "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER)"
+#define TIKTOKEN_ADVICE                                                                \
+    "a tokenizer in tiktoken's form, which is not read. Convert it: in transformers, " \
+    "integrations.tiktoken.convert_tiktoken_to_fast(ENCODING, FOLDER)"
 #define ADAPTER_ADVICE "an adapter without its model. " MERGE_ADVICE
 
 const StandIn STAND_INS[] = {
@@ -53,6 +56,7 @@ const StandIn STAND_INS[] = {
     {TOKENIZER_FILE, "tokenizer.model", TOKENIZER_ADVICE},
     {TOKENIZER_FILE, VOCAB_FILE, TOKENIZER_ADVICE},
     {TOKENIZER_FILE, "tekken.json", TOKENIZER_ADVICE},
+    {TOKENIZER_FILE, "tiktoken.model", TIKTOKEN_ADVICE},
     {.lacking = NULL},
 };
 

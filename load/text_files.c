@@ -158,7 +158,8 @@ static void assume_roles(cJSON *roles, const Tokenizer *t, const char *class) {
         {"Llama", "unk_token", "<unk>"},        {"GPT2", "bos_token", "<|endoftext|>"},
         {"GPT2", "eos_token", "<|endoftext|>"}, {"GPT2", "unk_token", "<|endoftext|>"},
         {"Qwen", "eos_token", "<|endoftext|>"}, {"Qwen", "pad_token", "<|endoftext|>"},
-        {"Qwen", "unk_token", "<|endoftext|>"},
+        {"Qwen", "unk_token", "<|endoftext|>"}, {"Gemma", "bos_token", "<bos>"},
+        {"Gemma", "eos_token", "<eos>"},
     };
     for (size_t i = 0; i < COUNT(usual); i++) {
         if (!starts_with(class, usual[i].class) || cJSON_GetObjectItemCaseSensitive(roles, usual[i].role))

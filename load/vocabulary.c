@@ -152,13 +152,19 @@ static bool is_bracketed(Slice text, const char *open, const char *close) {
     return has_prefix(text, open) && text.length >= n && !memcmp(text.data + text.length - n, close, n);
 }
 
+// Some files do not call their control tokens special, but the spelling gives them away: <|im_end|>,
+// DeepSeek's <｜User｜> with its wider bars, and Gemma's pairs such as <|turn> and <turn|>.
+static bool is_spelt_as_control(Slice spelling) {
+    return is_bracketed(spelling, "<|", ">") || is_bracketed(spelling, "<", "|>") ||
+           is_bracketed(spelling, "<｜", "｜>");
+}
+
 bool vocabulary_mark_added(Vocabulary *v, int id, bool special, Error *error) {
     TokenInfo *token = &v->tokens.items[id];
     Slice spelling = vocabulary_spelling(v, id);
     token->added = true;
     if (special) token->special = true;
-    token->control =
-        token->special || is_bracketed(spelling, "<|", "|>") || is_bracketed(spelling, "<｜", "｜>");
+    token->control = token->special || is_spelt_as_control(spelling);
     if (token->control && memchr(spelling.data, 0, spelling.length))
         return fail(error, "control token %d holds a NUL", id);
     return true;

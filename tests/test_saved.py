@@ -71,6 +71,8 @@ def test_ids_without_text_and_text_without_ids(tmp_path):
         ({"config.json": None, "adapter_config.json": {}}, "an adapter without its model. Merge it"),
         ({"model.safetensors": None, "adapter_config.json": {}}, "merge_and_unload"),
         ({"tokenizer.json": None, "tokenizer.model": ""}, "AutoTokenizer.from_pretrained"),
+        ({"tokenizer.json": None, "tekken.json": ""}, "Its tekken.json is"),
+        ({"tokenizer.json": None, "tiktoken.model": ""}, "Its tiktoken.model is"),
         ({"special_tokens_map.json": "{"}, "special_tokens_map.json: invalid JSON"),
         ({"config.json": CASES["qwen3"].config | {"transformers_weights": "../a.safetensors"}}, "not within"),
     ],

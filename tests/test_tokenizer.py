@@ -19,6 +19,18 @@ QWEN_MARKS = QWEN.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"[^\s\p{L}", r
 LLAMA = QWEN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 CASED = r"[^\r\n\p{L}\p{N}]?\p{Lu}*[\p{Ll}\p{Lo}\p{M}]+|\p{Lu}+|\d{1,3}| ?[\p{P}\p{S}]+[\r\n/]*|" + WHITE
 
+# gpt-oss's and Mistral's tell upper from lower case. DeepSeek's takes numbers first, then CJK, then the rest.
+UPPER, LOWER = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+ENDING, SYMBOLS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r" ?[^\s\p{L}\p{N}]+[\r\n/]*|"
+O200K = rf"{UPPER}*{LOWER}+{ENDING}|{UPPER}+{LOWER}*{ENDING}|\p{{N}}{{1,3}}|" + SYMBOLS + WHITE
+TEKKEN = O200K.replace(ENDING, "").replace("{1,3}", "")
+DEEPSEEK = [
+    r"\p{N}{1,3}",
+    "[一-龥぀-ゟ゠-ヿ]+",
+    r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|"""
+    + WHITE,
+]
+
 ADDED = [
     AddedToken("<|end|>", special=True, normalized=False),
     AddedToken("<|end|>x", normalized=False),
@@ -66,7 +78,10 @@ KINDS = {
     "smol": (None, pre.Sequence([pre.Digits(True), pre.ByteLevel(add_prefix_space=False)]), {}),
     "qwen": (norm.NFC(), byte_level(split(QWEN)), {}),
     "qwen-marks": (norm.NFC(), byte_level(split(QWEN_MARKS)), {}),
-    "llama3": (None, byte_level(split(LLAMA)), {"ignore_merges": True}),
+    "llama3": (None, byte_level(split(LLAMA)), {"ignore_merges": True}),  # GLM's too
+    "gpt-oss": (None, byte_level(split(O200K)), {"ignore_merges": True}),
+    "tekken": (None, byte_level(split(TEKKEN)), {"ignore_merges": True}),
+    "deepseek": (norm.Sequence([]), byte_level(*map(split, DEEPSEEK)), {}),
     "other-patterns": (norm.NFKC(), byte_level(pre.Digits(False), split(r"[\p{Han}\u3040-\u30ff]+"), split(CASED)), {}),
     "matches-only": (None, byte_level(split(QWEN, "removed", True), split(r"[^\x{a0}7]+", "removed", True)), {}),
     "replace": (norm.Sequence([norm.NFKC(), norm.Replace(" ", "▁")]), None, FALLBACK),
@@ -100,6 +115,8 @@ def train(kind):
     lines = [line.translate(dict.fromkeys(map(ord, "\x04жあ😀|"))) for line in lines]
     tokenizer.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=2000, show_progress=False, max_token_length=5))
     tokenizer.pre_tokenizer = pre_tokenizer
+    if kind == "gemma":  # it puts no space before a text, and so takes none off
+        tokenizer.decoder = decoders.Sequence(steps[:-1])
     file = json.loads(tokenizer.to_str())
     vocab = file["model"]["vocab"]
     for spelling in ["<unk>", "Ġreturn", *(f"<0x{byte:02X}>" for byte in range(256))]:  # no merge makes these
@@ -170,6 +187,11 @@ def test_invalid_utf8_is_refused(tmp_path):
 
 
 RUNS = ["a", " ", "\n", "7", "\u0301\u0323"]  # the two marks are out of order, so the run has to be sorted
+
+
+def test_case_aware_patterns_on_runs_that_make_them_backtrack(tmp_path):
+    runs = ["A", "A中", "Aa", "中", "A\u0301", "ǅʰ", "A'S", "/", "\t ", " \n"]
+    check_ids(tmp_path, install(tmp_path, train("gpt-oss")), "".join("." + run * 3000 for run in runs))
 
 
 @pytest.mark.parametrize("kind", ["qwen", "other-patterns", "metaspace-first"])
