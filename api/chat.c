@@ -81,6 +81,8 @@ void chat_close(Chat *chat) {
     if (chat->tool_template) jinja_free(chat->tool_template);
     text_free(&chat->source);
     text_free(&chat->tool_source);
+    text_free(&chat->habits.example_call);
+    text_free(&chat->habits.thinking_prompt);
     cJSON_Delete(chat->variables);
     free(chat);
 }

@@ -18,6 +18,7 @@ typedef enum {
 } Effort;
 
 extern const char *const effort_names[N_EFFORTS];
+Effort find_effort(const char *name);  // EFFORT_UNSAID for any other word, and for NULL
 
 typedef struct {            // all that goes into a prompt. A template wants JSON, so much of it stays JSON
     const cJSON *messages;  // a list in the form of chat completions, or NULL
@@ -43,6 +44,7 @@ bool chat_encode(Tokens *ids, const Chat *chat, const Conversation *conversation
 const Syntax *chat_syntax(const Chat *chat);                  // never NULL
 const int *chat_end_of_turn(const Chat *chat, int vocab);     // the id that closes a reply, or NULL
 const char *chat_spelt_end(const Chat *chat);                 // or a tag that is no token, or ""
+bool chat_takes_effort(const Chat *chat, Effort effort);      // the template knows this level
 Effort chat_nearest_effort(const Chat *chat, Effort wanted);  // that the template takes, or EFFORT_UNSAID
 bool chat_has_switch(const Chat *chat);                       // enable_thinking changes its prompt
 const char *chat_source(const Chat *chat);

@@ -1,7 +1,6 @@
-/* conversation.h: what chat.c, trials.c, render.c, messages.c and mend.c share. No other file includes it.
+/* conversation.h: what the files that turn a conversation into a prompt share. Others need only chat.h.
  *
- *   a client's messages -> messages.c -> the standard form -> mend.c -> what the template can show ->
- * render.c
+ *   a client's messages -> messages.c -> the standard form -> mend.c -> what the template shows -> render.c
  *
  * In the standard form a message has a role of system, developer, user, assistant or tool, and a string as
  * its content. An assistant's may also have reasoning_content, and tool_calls whose arguments are JSON. */
@@ -34,11 +33,19 @@ typedef enum {
     SHORT_IDS = 1 << 16,          // nine letters and digits
     TEXT_APART = 1 << 17,         // the text before calls gets a message of its own
     ONE_CALL_A_TURN = 1 << 18,    // each call gets one, followed by its result
+    TEXT_IN_THOUGHT = 1 << 19,    // the text before calls ends their thought, while that is shown
+    RESULTS_IN_ORDER = 1 << 20,   // that of their calls, where nothing else tells which is whose
 
-    THOUGHT_AS_PART = 1 << 19,         // a part of the content, of the type "thinking"
-    THOUGHT_IN_CONTENT = 1 << 20,      // between its tags
-    HIDE_THOUGHT_END = 1 << 21,        // from a template that would cut the content there
-    EMPTY_THOUGHT_AT_CALLS = 1 << 22,  // and the real one after it, as text
+    THOUGHT_AS_PART = 1 << 21,         // a part of the content, of the type "thinking"
+    THOUGHT_IN_CONTENT = 1 << 22,      // between its tags
+    HIDE_THOUGHT_END = 1 << 23,        // from a template that would cut the content there
+    EMPTY_THOUGHT_AT_CALLS = 1 << 24,  // and the real one after it, as text
+    REOPEN_THOUGHT = 1 << 25,          // a thought in the content replaces a lone closing tag before it
+    TRIM_THOUGHT = 1 << 26,            // of its last newline, which the template writes again
+
+    COMPLETE_TOOLS = 1 << 27,    // each gets a description and parameters, if only empty ones
+    DEFAULTS_AS_TEXT = 1 << 28,  // the default of a parameter that is a choice
+    TOOLS_IN_SYSTEM = 1 << 29,   // they are described at the end of the system message
 } Mend;
 
 typedef struct {        // what the trials found
@@ -47,8 +54,13 @@ typedef struct {        // what the trials found
     const char *part_separator;
     int end_of_turn;     // the token that closes a reply, or -1
     char spelt_end[32];  // or the tag that does, where that is no token
-    bool has_switch;     // enable_thinking changes the prompt
-    bool reads_effort, takes_effort[N_EFFORTS];
+    Text example_call;   // as the template writes one, for TOOLS_IN_SYSTEM
+
+    bool has_switch;              // enable_thinking changes the prompt
+    const char *effort_variable;  // the name under which it reads an effort, or NULL
+    bool takes_effort[N_EFFORTS];
+    bool needs_effort;     // its effort is none unless it is given one, even with the switch on
+    Text thinking_prompt;  // its default system message, if that is what asks for a thought
 } Habits;
 
 struct Chat {
@@ -60,13 +72,26 @@ struct Chat {
     Habits habits;
 };
 
+static inline bool is_instruction(const cJSON *message) {
+    return json_is(message, "role", "system") || json_is(message, "role", "developer");
+}
+
 // messages.c. Both change their argument in place.
 void messages_standardize(cJSON *messages, const Chat *chat, Problem *p);
 cJSON *disarm_json(cJSON *value, const Tokenizer *t);  // no string in it can then spell a control token
 
 // mend.c. The messages are in the standard form.
 void messages_mend(cJSON *messages, unsigned mends, const Habits *habits);
-void drop_doubled_thoughts(Text *prompt, const ThoughtSyntax *syntax);  // after EMPTY_THOUGHT_AT_CALLS
+void prompt_mend(Text *prompt, unsigned mends, const Habits *habits);  // what the template made of them
+void add_to_system_message(cJSON *messages, const char *text);         // which is made if there is none
+
+// mend_tools.c. The tools are in the form of chat completions, or NULL.
+void tools_mend(cJSON *tools, unsigned mends);
+void tools_describe(Text *out, const cJSON *tools, const char *example_call);
+#define EXAMPLE_NAME "tool_call_name"
+#define EXAMPLE_ARGUMENTS "tool_call_arguments"
+
+static const JsonStyle PYTHON_STYLE = {.comma = ", ", .colon = ": "};
 
 // trials.c
 ThoughtSyntax usual_thought_syntax(const Tokenizer *t);  // the first row's whose marker is a token

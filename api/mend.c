@@ -2,7 +2,7 @@
  *
  * A conversation must always be able to go on, with nothing lost. Yet one template ignores past calls,
  * another keeps only the last system message, and a third raises an error unless the roles alternate.
- * trials.c finds out which mends a template needs. Where it needs none, the messages pass unchanged.
+ * trial_mends.c finds out which mends a template needs. Where it needs none, the messages pass unchanged.
  *
  * Each step below is one pass over the messages, which it changes in place.
  *
@@ -21,13 +21,7 @@
 
 #define BLANK " "  // content for a message that must exist, and may not be empty
 
-static const JsonStyle PYTHON_STYLE = {.comma = ", ", .colon = ": "};
-
 static bool has_role(const cJSON *message, const char *role) { return json_is(message, "role", role); }
-
-static bool is_instruction(const cJSON *message) {
-    return has_role(message, "system") || has_role(message, "developer");
-}
 
 static cJSON *calls_of(const cJSON *message) {
     return has_role(message, "assistant") ? json_get(message, "tool_calls") : NULL;
@@ -84,6 +78,10 @@ static cJSON *first_turn(const cJSON *messages) {
 
 // ---- 2. Thoughts ------------------------------------------------------------
 
+// It stands before a thought that may have to be reopened. No user's text holds it, because of the break.
+#define THOUGHT_MARK "THOUGHT\xff_MARK"
+_Static_assert(TOKEN_BREAK == '\xff', "the mark must hold a break");
+
 static void put_thought(Text *out, Slice thought, const ThoughtSyntax *syntax) {
     text_printf(out, "%s%s", syntax->open, syntax->after_open);
     text_add(out, thought.data, thought.length);
@@ -118,6 +116,7 @@ static void write_thought_in_content(cJSON *message, unsigned mends, const Thoug
         text_add(&content, thought.data, thought.length);
         if (thought.length) text_put(&content, "\n");
     } else if (thought.length) {
+        if (mends & REOPEN_THOUGHT) text_put(&content, THOUGHT_MARK);
         put_thought(&content, thought, syntax);
     }
     text_put(&content, content_of(message));
@@ -137,7 +136,7 @@ static void write_thoughts_in_content(cJSON *messages, unsigned mends, const Tho
 }
 
 // With thinking off, which a word in the system prompt may ask for, the template writes an empty thought too.
-void drop_doubled_thoughts(Text *prompt, const ThoughtSyntax *syntax) {
+static void drop_doubled_thoughts(Text *prompt, const ThoughtSyntax *syntax) {
     Text twice = {0};
     put_thought(&twice, slice_of(""), syntax);
     size_t once = twice.length;
@@ -154,6 +153,30 @@ void drop_doubled_thoughts(Text *prompt, const ThoughtSyntax *syntax) {
     text_free(prompt);
     *prompt = kept;
     text_free(&twice);
+}
+
+// The model saw an opening tag and wrote its thought. It never saw the closing tag that is now before those.
+static void reopen_thoughts(Text *prompt, const ThoughtSyntax *syntax) {
+    const size_t tag_length = strlen(syntax->close);
+    Text kept = {0};
+    const char *done = text_slice(prompt).data;
+    for (const char *at = strstr(done, THOUGHT_MARK); at; at = strstr(done, THOUGHT_MARK)) {
+        bool follows_tag = (size_t)(at - done) >= tag_length && starts_with(at - tag_length, syntax->close);
+        text_add(&kept, done, at - done - (follows_tag ? tag_length : 0));
+        done = at + strlen(THOUGHT_MARK);
+    }
+    text_put(&kept, done);
+
+    text_free(prompt);
+    *prompt = kept;
+}
+
+static void trim_thoughts(cJSON *messages) {
+    for (cJSON *message = messages->child; message; message = message->next) {
+        const cJSON *thought = json_get(message, "reasoning_content");
+        size_t length = thought ? strlen(thought->valuestring) : 0;
+        if (length && thought->valuestring[length - 1] == '\n') thought->valuestring[length - 1] = '\0';
+    }
 }
 
 static void write_thought_as_part(cJSON *message) {
@@ -305,14 +328,40 @@ static void give_results_to_user(cJSON *messages, bool only_orphans) {
     }
 }
 
+// gpt-oss's template shows the text beside a call as its thought, and refuses both at once. Nor can the text
+// have a message of its own, which would be an answer, and end the loop: all thoughts before that are
+// dropped.
+static void move_text_to_thoughts(cJSON *messages) {
+    cJSON *since_answer = messages->child;
+    for (cJSON *message = messages->child; message; message = message->next)
+        if (has_role(message, "assistant") && !calls_of(message)) since_answer = message->next;
+
+    for (cJSON *message = since_answer; message; message = message->next) {
+        if (!calls_of(message) || !*content_of(message)) continue;
+        Text thought = {0};
+        text_put(&thought, json_string(message, "reasoning_content", ""));
+        add_piece(&thought, "\n\n", content_of(message));
+        set_text(message, "reasoning_content", &thought);
+        set_string(message, "content", "");
+    }
+}
+
+// The thought came before the text, so it goes with that.
+static cJSON *take_text(cJSON *message) {
+    cJSON *text = new_message("assistant", content_of(message));
+    json_copy(text, "reasoning_content", message, "reasoning_content");
+    json_set(text, "end_turn", cJSON_CreateFalse());  // Muse's word for it
+
+    set_string(message, "content", "");
+    cJSON_DeleteItemFromObjectCaseSensitive(message, "reasoning_content");
+    return text;
+}
+
 static void set_text_apart(cJSON *messages) {
     cJSON *pending = take_all(messages);
     while (pending->child) {
         cJSON *message = take_first(pending);
-        if (calls_of(message) && *content_of(message)) {
-            cJSON_AddItemToArray(messages, new_message("assistant", content_of(message)));
-            set_string(message, "content", "");
-        }
+        if (calls_of(message) && *content_of(message)) cJSON_AddItemToArray(messages, take_text(message));
         cJSON_AddItemToArray(messages, message);
     }
     cJSON_Delete(pending);
@@ -330,6 +379,22 @@ static cJSON *take_result(cJSON *pending, const cJSON *call) {
         result = result->next;
     }
     return NULL;
+}
+
+static void order_results(cJSON *messages) {
+    cJSON *pending = take_all(messages);
+    while (pending->child) {
+        cJSON *message = take_first(pending);
+        cJSON_AddItemToArray(messages, message);
+
+        const cJSON *calls = calls_of(message);
+        const cJSON *call;
+        cJSON_ArrayForEach (call, calls) {
+            cJSON *result = take_result(pending, call);
+            if (result) cJSON_AddItemToArray(messages, result);
+        }
+    }
+    cJSON_Delete(pending);
 }
 
 static void give_each_call_a_turn(cJSON *messages) {
@@ -421,6 +486,24 @@ static void mend_system_messages(cJSON *messages, unsigned mends) {
     }
 }
 
+void add_to_system_message(cJSON *messages, const char *text) {
+    // Of several at the start, it goes in the last.
+    cJSON *system = NULL;
+    for (cJSON *message = messages->child; is_instruction(message); message = message->next) system = message;
+
+    if (system) {
+        Text content = {0};
+        text_put(&content, content_of(system));
+        add_piece(&content, "\n\n", text);
+        set_text(system, "content", &content);
+    } else {
+        cJSON *rest = take_all(messages);
+        cJSON_AddItemToArray(messages, new_message("system", text));
+        while (rest->child) cJSON_AddItemToArray(messages, take_first(rest));
+        cJSON_Delete(rest);
+    }
+}
+
 // ---- 5. The order of turns --------------------------------------------------
 
 static void join_repeats(cJSON *messages) {
@@ -460,9 +543,13 @@ static void mend_empty_replies(cJSON *messages, unsigned mends) {
 void messages_mend(cJSON *messages, unsigned mends, const Habits *habits) {
     // Thoughts go first, while only the user's own messages have that role.
     if (mends & THOUGHT_IN_CONTENT) write_thoughts_in_content(messages, mends, &habits->syntax.thought);
+    if (mends & TRIM_THOUGHT) trim_thoughts(messages);
+
+    // Results follow their calls.
+    move_notes_after_results(messages);
+    if (mends & RESULTS_IN_ORDER) order_results(messages);
 
     // Then all that changes a message's role.
-    move_notes_after_results(messages);
     mend_system_messages(messages, mends);
     if (mends & (RESULTS_AS_USER | ORPHANS_AS_USER))
         give_results_to_user(messages, !(mends & RESULTS_AS_USER));
@@ -474,6 +561,7 @@ void messages_mend(cJSON *messages, unsigned mends, const Habits *habits) {
 
     // Then the number and order of the messages.
     if (mends & JOIN_REPEATS) join_repeats(messages);
+    if (mends & TEXT_IN_THOUGHT) move_text_to_thoughts(messages);
     if (mends & TEXT_APART) set_text_apart(messages);
     if (mends & ONE_CALL_A_TURN) give_each_call_a_turn(messages);
     add_blank_turns(messages, mends);
@@ -481,4 +569,9 @@ void messages_mend(cJSON *messages, unsigned mends, const Habits *habits) {
     // Last, all that leaves the standard form.
     name_thoughts(messages, mends);
     mend_empty_replies(messages, mends);
+}
+
+void prompt_mend(Text *prompt, unsigned mends, const Habits *habits) {
+    if (mends & EMPTY_THOUGHT_AT_CALLS) drop_doubled_thoughts(prompt, &habits->syntax.thought);
+    if (mends & REOPEN_THOUGHT) reopen_thoughts(prompt, &habits->syntax.thought);
 }

@@ -104,19 +104,19 @@ static void hide_false_switches(char **prompt) {
     replace_string(prompt, &safe);
 }
 
+// The content of any message but a reply was disarmed when its parts were joined.
 static void disarm_message(cJSON *message, const Chat *chat) {
     const Tokenizer *t = chat->tokenizer;
-    const cJSON *reply = json_is(message, "role", "assistant") ? json_get(message, "content") : NULL;
+    const cJSON *content = json_get(message, "content");
     for (cJSON *member = message->child; member; member = member->next) {
         disarm_string(&member->string, t);
-        if (member == reply) {
-            disarm_reply(&member->valuestring, json_get(message, "reasoning_content"), chat);
-        } else {
+        if (member != content) {
             disarm_json(member, t);
+        } else if (json_is(message, "role", "assistant")) {
+            disarm_reply(&member->valuestring, json_get(message, "reasoning_content"), chat);
         }
     }
-    if (json_is(message, "role", "system") || json_is(message, "role", "developer"))
-        hide_false_switches(&json_get(message, "content")->valuestring);
+    if (is_instruction(message)) hide_false_switches(&json_get(message, "content")->valuestring);
 }
 
 // ---- 2. Content -------------------------------------------------------------
@@ -147,27 +147,59 @@ static void add_text_part(Text *content, const cJSON *part, Problem *p) {
     text_free(&text);
 }
 
-// Makes the content a string, and gathers the thought from wherever the client put it.
-static void standardize_content(cJSON *message, const char *separator, Problem *p) {
+// Disarms the text onto the end of `out`, and leaves it empty.
+static void move_disarmed(Text *out, Text *text, const Chat *chat) {
+    tokenizer_disarm(out, chat->tokenizer, text_slice(text));
+    text_truncate(text, 0);
+}
+
+// The system prompt that Mistral publishes shows the model how to think, by a thought of its own.
+static void add_example_thought(Text *out, const cJSON *part, const Chat *chat) {
+    Text example = {0};
+    add_thought_part(&example, part);
+    text_put(out, chat->habits.syntax.thought.open);
+    move_disarmed(out, &example, chat);
+    text_put(out, chat->habits.syntax.thought.close);
+    text_free(&example);
+}
+
+// Joins the parts of the content into a string, but for a reply's thought.
+static void join_parts(cJSON *message, Text *thought, const Chat *chat, Problem *p) {
     static const char *const thoughtful[] = {"thinking", "reasoning", "reasoning_text"};
     bool is_reply = json_is(message, "role", "assistant");
-    Text content = {0};
-    Text thought = {0};
+    bool takes_example = is_instruction(message) && chat->habits.mends[false] & THOUGHT_AS_PART;
+    Text safe = {0};  // what is disarmed already
+    Text text = {0};  // what follows that
 
     const cJSON *given = field(p, message, "content", cJSON_String | cJSON_Array);
-    text_put(&content, json_string(message, given ? "content" : "refusal", ""));
+    text_put(&text, json_string(message, given ? "content" : "refusal", ""));
     bool is_first_text = true;
     const cJSON *part;
     cJSON_ArrayForEach (part, given) {
-        if (is_reply && is_one_of(json_string(part, "type", ""), thoughtful, COUNT(thoughtful))) {
-            add_thought_part(&thought, part);
+        bool is_thought = is_one_of(json_string(part, "type", ""), thoughtful, COUNT(thoughtful));
+        if (is_thought && is_reply) {
+            add_thought_part(thought, part);
+        } else if (is_thought && takes_example) {
+            move_disarmed(&safe, &text, chat);
+            add_example_thought(&safe, part, chat);
         } else if (!is_reply || !json_is(part, "type", "redacted_thinking")) {
-            if (!is_first_text) text_put(&content, separator);
+            if (!is_first_text) text_put(&text, chat->habits.part_separator);
             is_first_text = false;
-            add_text_part(&content, part, p);
+            add_text_part(&text, part, p);
         }
     }
-    json_set(message, "content", cJSON_CreateString(content.data));
+
+    // A reply's tags may be the model's own, so disarm_reply deals with those.
+    if (!is_reply) move_disarmed(&safe, &text, chat);
+    json_set(message, "content", cJSON_CreateString(is_reply ? text.data : safe.data));
+    text_free(&safe);
+    text_free(&text);
+}
+
+// Makes the content a string, and gathers the thought from wherever the client put it.
+static void standardize_content(cJSON *message, const Chat *chat, Problem *p) {
+    Text thought = {0};
+    join_parts(message, &thought, chat, p);
 
     // A client that gives a thought in two places gives the same one twice, or leaves one empty.
     const char *apart[] = {field_string(p, message, "reasoning_content", NULL),
@@ -179,8 +211,6 @@ static void standardize_content(cJSON *message, const char *separator, Problem *
     cJSON_DeleteItemFromObjectCaseSensitive(message, "reasoning");
     cJSON_DeleteItemFromObjectCaseSensitive(message, "thinking");
     if (thought.data) json_set(message, "reasoning_content", cJSON_CreateString(thought.data));
-
-    text_free(&content);
     text_free(&thought);
 }
 
@@ -249,7 +279,7 @@ static void standardize_message(cJSON *message, const Chat *chat, Problem *p) {
     cJSON_ArrayForEach (call, calls) standardize_call(call, p);
     if (!calls || !calls->child) cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");
 
-    standardize_content(message, chat->habits.part_separator, p);
+    standardize_content(message, chat, p);
     disarm_message(message, chat);
 }
 

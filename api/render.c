@@ -2,9 +2,10 @@
  *
  * The messages are first checked (messages.c) and put in a form that this template can show (mend.c).
  *
- *   1. Variables   what the template sees
- *   2. Open ends   prompts that stop inside the last message
- *   3. Rendering   a conversation -> a prompt */
+ *   1. Thinking    a switch and an effort, as this template spells them
+ *   2. Variables   what the template sees
+ *   3. Open ends   prompts that stop inside the last message
+ *   4. Rendering   a conversation -> a prompt */
 #include <ctype.h>
 
 #include "api/conversation.h"
@@ -13,12 +14,20 @@ enum { MAX_MESSAGES = 100000 };
 
 const char *const effort_names[N_EFFORTS] = {"none", "minimal", "low", "medium", "high", "xhigh", "max"};
 
-// ---- 1. Variables -----------------------------------------------------------
+// ---- 1. Thinking ------------------------------------------------------------
 
-// Of two that are equally near, the higher.
+Effort find_effort(const char *name) {
+    for (int effort = 0; name && effort < N_EFFORTS; effort++)
+        if (!strcmp(name, effort_names[effort])) return effort;
+    return EFFORT_UNSAID;
+}
+
+bool chat_takes_effort(const Chat *chat, Effort effort) { return chat->habits.takes_effort[effort]; }
+
+// Of two that are equally near, the higher. Only a request for none gets none.
 Effort chat_nearest_effort(const Chat *chat, Effort wanted) {
     const bool *takes = chat->habits.takes_effort;
-    if (wanted == EFFORT_NONE) return takes[EFFORT_NONE] ? EFFORT_NONE : EFFORT_UNSAID;
+    if (wanted == EFFORT_NONE && !takes[EFFORT_NONE] && chat->habits.has_switch) return EFFORT_UNSAID;
     for (int distance = 0; distance < N_EFFORTS; distance++) {
         int higher = (int)wanted + distance;
         int lower = (int)wanted - distance;
@@ -28,26 +37,47 @@ Effort chat_nearest_effort(const Chat *chat, Effort wanted) {
     return EFFORT_UNSAID;
 }
 
-static void set_switch(cJSON *variables, bool on) {
-    json_set(variables, "enable_thinking", cJSON_CreateBool(on));
-    json_set(variables, "thinking", cJSON_CreateBool(on));  // DeepSeek's name for it
+static void set_effort(cJSON *variables, const Chat *chat, Effort wanted) {
+    Effort effort = chat_nearest_effort(chat, wanted);
+    if (effort != EFFORT_UNSAID)
+        json_set(variables, chat->habits.effort_variable, cJSON_CreateString(effort_names[effort]));
 }
 
-// Off is off under either name, whichever the template reads. A name that is given too has the last word.
-static void copy_switch_off(cJSON *variables, const cJSON *given) {
-    const cJSON *qwen = json_get(given, "enable_thinking");
-    const cJSON *deepseek = json_get(given, "thinking");
-    if ((cJSON_IsFalse(qwen) && !deepseek) || (cJSON_IsFalse(deepseek) && !qwen))
-        set_switch(variables, false);
+static void set_switch(cJSON *variables, const Chat *chat, bool on) {
+    json_set(variables, "enable_thinking", cJSON_CreateBool(on));
+    json_set(variables, "thinking", cJSON_CreateBool(on));  // DeepSeek's name for it
+
+    // A template that takes an effort of none may have no other switch.
+    const Habits *h = &chat->habits;
+    if (!h->takes_effort[EFFORT_NONE]) return;
+    const char *effort = json_string(variables, h->effort_variable, NULL);
+    bool has_no_effort = effort ? !strcmp(effort, effort_names[EFFORT_NONE]) : h->needs_effort;
+    if (on && has_no_effort) set_effort(variables, chat, EFFORT_HIGH);
+    if (!on && !h->has_switch) set_effort(variables, chat, EFFORT_NONE);
 }
 
 static void set_thinking(cJSON *variables, const Chat *chat, const Conversation *c) {
-    if (c->mode) set_switch(variables, c->mode == MODE_ON);
-    if (c->effort == EFFORT_UNSAID) return;
-    Effort effort = chat_nearest_effort(chat, c->effort);
-    if (effort != EFFORT_UNSAID)
-        json_set(variables, "reasoning_effort", cJSON_CreateString(effort_names[effort]));
+    if (c->mode) set_switch(variables, chat, c->mode == MODE_ON);
+    if (c->effort != EFFORT_UNSAID) set_effort(variables, chat, c->effort);
 }
+
+// Variables that were written for another family's template work with this one too. Where they hold this
+// template's own name for a thing, that has the last word.
+static void respell_thinking(cJSON *variables, const Chat *chat, const cJSON *given) {
+    const cJSON *qwen = json_get(given, "enable_thinking");
+    const cJSON *deepseek = json_get(given, "thinking");
+    const cJSON *either = qwen ? qwen : deepseek;
+    if (cJSON_IsBool(either)) set_switch(variables, chat, cJSON_IsTrue(either));
+    json_copy(variables, "thinking", given, "thinking");
+
+    const char *own_name = chat->habits.effort_variable;
+    if (!own_name) return;
+    Effort effort = find_effort(json_string(given, "reasoning_effort", NULL));
+    if (effort != EFFORT_UNSAID) set_effort(variables, chat, effort);
+    json_copy(variables, own_name, given, own_name);
+}
+
+// ---- 2. Variables -----------------------------------------------------------
 
 // Templates expect none, not an empty list.
 static cJSON *copy_list(const Chat *chat, const cJSON *list) {
@@ -58,9 +88,9 @@ static cJSON *copy_list(const Chat *chat, const cJSON *list) {
 // Later members hide earlier ones: the model's, then the request's switches, its own variables, its lists.
 static cJSON *gather_variables(const Chat *chat, const Conversation *c, Problem *p) {
     cJSON *variables = cJSON_Duplicate(chat->variables, true);
-    copy_switch_off(variables, chat->variables);
+    respell_thinking(variables, chat, chat->variables);
     set_thinking(variables, chat, c);
-    copy_switch_off(variables, c->variables);
+    respell_thinking(variables, chat, c->variables);
 
     if (cJSON_GetArraySize(c->variables) > 256)
         problem_set(p, 400, "chat_template_kwargs", "chat_template_kwargs takes 256 members at most");
@@ -81,8 +111,29 @@ static unsigned mends_for(const Chat *chat, const cJSON *variables) {
     return chat->habits.mends[json_get(variables, "tools") != NULL];
 }
 
+// A request that turns thinking on gets the template's own words for it, which its system message replaced.
+static void ask_for_thought(cJSON *variables, const Habits *habits) {
+    if (!habits->thinking_prompt.length || !json_bool(variables, "enable_thinking", false)) return;
+    cJSON *messages = json_get(variables, "messages");
+    const cJSON *first = messages->child;
+    if (!is_instruction(first)) return;
+
+    bool asks_already = strstr(json_string(first, "content", ""), habits->syntax.thought.open) != NULL;
+    if (!asks_already) add_to_system_message(messages, habits->thinking_prompt.data);
+}
+
+static void describe_tools(cJSON *variables, const Habits *habits) {
+    Text description = {0};
+    tools_describe(&description, json_get(variables, "tools"), text_slice(&habits->example_call).data);
+    add_to_system_message(json_get(variables, "messages"), description.data);
+    text_free(&description);
+}
+
 static bool render(Text *out, const Chat *chat, cJSON *variables, bool generation_prompt, Problem *p) {
     unsigned mends = mends_for(chat, variables);
+    ask_for_thought(variables, &chat->habits);
+    if (mends & TOOLS_IN_SYSTEM) describe_tools(variables, &chat->habits);
+    tools_mend(json_get(variables, "tools"), mends);
     messages_mend(json_get(variables, "messages"), mends, &chat->habits);
     json_set(variables, "add_generation_prompt", cJSON_CreateBool(generation_prompt));
 
@@ -90,11 +141,11 @@ static bool render(Text *out, const Chat *chat, cJSON *variables, bool generatio
     Error error;
     if (!jinja_render(out, for_tools ? chat->tool_template : chat->template, variables, &error))
         return refuse(p, "messages", "the chat template refused the request: %s", error.message);
-    if (mends & EMPTY_THOUGHT_AT_CALLS) drop_doubled_thoughts(out, &chat->habits.syntax.thought);
+    prompt_mend(out, mends, &chat->habits);
     return true;
 }
 
-// ---- 2. Open ends -----------------------------------------------------------
+// ---- 3. Open ends -----------------------------------------------------------
 // To leave the last message open, end it with a mark and cut the prompt there, as transformers does.
 
 #define OPEN_END "CONTINUE_FINAL_MESSAGE_TAG"
@@ -146,7 +197,7 @@ static bool ends_with(const Text *prompt, const char *tag) {
 static bool render_open_thought(Text *out, const Chat *chat, cJSON *variables, Problem *p) {
     cJSON *messages = json_get(variables, "messages");
     cJSON *last = cJSON_DetachItemViaPointer(messages, messages->child->prev);
-    set_switch(variables, true);
+    set_switch(variables, chat, true);
     bool ok = render(out, chat, variables, true, p);
 
     const ThoughtSyntax *syntax = &chat->habits.syntax.thought;
@@ -181,7 +232,7 @@ static bool render_open_end(Text *out, const Chat *chat, cJSON *variables, Probl
     return cut_at_mark(out, !in_thought, p);
 }
 
-// ---- 3. Rendering -----------------------------------------------------------
+// ---- 4. Rendering -----------------------------------------------------------
 
 bool chat_render(Text *prompt, const Chat *chat, const Conversation *c, Problem *p) {
     int n_messages = cJSON_GetArraySize(c->messages);

@@ -14,12 +14,6 @@ enum { NO_LIMIT = -1, BUDGET_UNSAID = -2, MAX_BUDGET_MESSAGE = 1024 };
 
 // ---- What one request, or the server, says ----------------------------------
 
-static Effort find_effort(const char *name) {
-    for (int effort = 0; name && effort < N_EFFORTS; effort++)
-        if (!strcmp(name, effort_names[effort])) return effort;
-    return EFFORT_UNSAID;
-}
-
 static int read_budget(const cJSON *fields, Problem *p) {
     // Each server and vendor has its own place for it. A later one wins.
     static const struct {
@@ -82,8 +76,15 @@ static Thinking read_wishes(const cJSON *fields, Problem *p) {
 // An effort needs no budget where the template takes it, or another that is also less than high.
 static int budget_for(Effort effort, const Chat *chat) {
     if (effort == EFFORT_UNSAID || effort >= EFFORT_HIGH) return NO_LIMIT;
+    if (effort == EFFORT_NONE) return 0;
     Effort given = chat ? chat_nearest_effort(chat, effort) : EFFORT_UNSAID;
     return given != EFFORT_UNSAID && given < EFFORT_HIGH ? NO_LIMIT : effort_budgets[effort];
+}
+
+// A variable reaches the template as it was written, so there a level that is only near is of no use.
+static int budget_for_variable(Effort effort, const Chat *chat) {
+    if (effort == EFFORT_UNSAID || effort >= EFFORT_HIGH) return NO_LIMIT;
+    return effort != EFFORT_NONE && chat_takes_effort(chat, effort) ? NO_LIMIT : effort_budgets[effort];
 }
 
 // A budget below 0 is no limit, whether that was said or not.
@@ -112,24 +113,26 @@ Thinking thinking_read(const cJSON *fields, const cJSON *defaults, const Chat *c
 
     // A budget of 0 turns thinking off even where the template has no switch.
     t.is_off = t.mode == MODE_OFF || (by_variable == MODE_OFF && !chat_has_switch(chat));
+    if (t.is_off && t.effort != EFFORT_UNSAID) t.effort = EFFORT_NONE;
     if (t.is_off) return t;
 
     // The efforts that a budget may have to carry out. A template's variable can state one too.
-    Effort own_effort = find_effort(json_string(own_variables, "reasoning_effort", NULL));
-    if (own_effort == EFFORT_UNSAID && asked.effort > EFFORT_NONE) own_effort = asked.effort;
-    Effort usual_effort = t.effort;
-    if (usual_effort == EFFORT_UNSAID && !t.mode)
-        usual_effort = find_effort(json_string(usual_variables, "reasoning_effort", NULL));
+    Effort own_variable = find_effort(json_string(own_variables, "reasoning_effort", NULL));
+    Effort usual_variable = find_effort(json_string(usual_variables, "reasoning_effort", NULL));
 
     // A budget beats an effort from the same source. The server's budget also bounds a request's effort.
     if (asked.budget != BUDGET_UNSAID) {
         t.budget = asked.budget;
-    } else if (own_effort != EFFORT_UNSAID) {
-        t.budget = lesser_limit(budget_for(own_effort, chat), usual.budget);
+    } else if (own_variable != EFFORT_UNSAID) {
+        t.budget = lesser_limit(budget_for_variable(own_variable, chat), usual.budget);
+    } else if (asked.effort > EFFORT_NONE) {
+        t.budget = lesser_limit(budget_for(asked.effort, chat), usual.budget);
     } else if (usual.budget != BUDGET_UNSAID) {
         t.budget = usual.budget;
+    } else if (t.effort != EFFORT_UNSAID || t.mode) {
+        t.budget = budget_for(t.effort, chat);
     } else {
-        t.budget = budget_for(usual_effort, chat);
+        t.budget = budget_for_variable(usual_variable, chat);
     }
     return t;
 }

@@ -13,6 +13,7 @@
 //   S  system      A  a reply         C  a call                  T  a thought and a call
 //   D  developer   E  an empty reply  P  two calls               B  a call with broken arguments
 //   U  user        R  a call's result M  some text and a call    W  a thought and a reply
+//                                     X  a thought, some text and a call
 //
 // Each piece of text in it is a word of its own: trial0x, trial1x, ... The prompt must hold them all.
 
@@ -36,9 +37,15 @@ static inline bool same_text(const Text *a, const Text *b) {
     return slice_is(text_slice(a), text_slice(b).data);
 }
 
+Slice text_before(const Text *text, const char *word);  // empty if the word is not there
+// Two prompts differ only in one place, where `model` has this word. Gives what `other` has there, or nothing
+// if they differ elsewhere too.
+Slice trial_in_place_of_word(Slice other, Slice model, const char *word);
+
 // ---- What trials.c calls. Each fills in a part of chat->habits ----
 
 void find_switches(Chat *chat);                // trial_switches.c
 void find_mends(Chat *chat, bool with_tools);  // trial_mends.c
+void find_tool_mends(Chat *chat);              // the same. The syntax of calls must be known
 
 #endif

@@ -2,6 +2,7 @@
 #include <stdio.h>
 
 #include "api/trial.h"
+#include "lib/unicode.h"
 
 static void add_word(Trial *trial, cJSON *object, const char *name) {
     char word[32];
@@ -42,10 +43,10 @@ static const char *role_of(char letter) {
 static void add_message(Trial *trial, char letter) {
     cJSON *message = json_add_object(json_get(trial->request, "messages"));
     cJSON_AddStringToObject(message, "role", role_of(letter));
-    if (strchr("TW", letter)) add_word(trial, message, "reasoning_content");
-    if (strchr("SDUARMW", letter)) add_word(trial, message, "content");
+    if (strchr("TWX", letter)) add_word(trial, message, "reasoning_content");
+    if (strchr("SDUARMWX", letter)) add_word(trial, message, "content");
     if (letter == 'R') add_id(message, "tool_call_id", &trial->n_results);
-    if (!strchr("CPMTB", letter)) return;
+    if (!strchr("CPMTBX", letter)) return;
 
     cJSON *calls = cJSON_AddArrayToObject(message, "tool_calls");
     add_call(trial, calls, letter == 'B');
@@ -75,4 +76,23 @@ Text trial_prompt(const Chat *chat, const char *letters, const char *fields) {
     render_trial(&prompt, chat, &trial);
     cJSON_Delete(trial.request);
     return prompt;
+}
+
+Slice text_before(const Text *text, const char *word) {
+    const char *start = text_slice(text).data;
+    const char *found = strstr(start, word);
+    return between(start, found ? found : start);
+}
+
+Slice trial_in_place_of_word(Slice other, Slice model, const char *word) {
+    const char *found = memmem(model.data, model.length, word, strlen(word));
+    if (!found) return slice_of("");
+    Slice before = between(model.data, found);
+    Slice after = between(found + strlen(word), model.data + model.length);
+    if (other.length < before.length + after.length) return slice_of("");
+
+    const char *end = other.data + other.length - after.length;
+    if (memcmp(other.data, before.data, before.length) || memcmp(end, after.data, after.length))
+        return slice_of("");
+    return between(other.data + before.length, end);
 }

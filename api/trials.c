@@ -244,4 +244,5 @@ void find_habits(Chat *chat) {
     find_mends(chat, true);
     h->syntax.calls = find_call_syntax(chat);
     find_end_of_turn(chat);
+    find_tool_mends(chat);
 }

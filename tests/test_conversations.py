@@ -103,6 +103,7 @@ CONVERSATIONS = {
     "an interrupted loop": [ASK, calling(WIND), CALM, AGAIN],
     "a call with no result": [ASK, calling(WIND), AGAIN],
     "a trimmed history": [NOTE, CALM, ANSWER, AGAIN],
+    "a result after an answer": [ASK, ANSWER, CALM, say("assistant", "MORE"), AGAIN],
     "another": [calling(WIND), CALM, ANSWER, AGAIN],
     "a cut call": [ASK, calling(("WIND", '{"city": "OSLO')), CALM],
     "arguments that are a list": [ASK, calling(("WIND", '["OSLO"]')), CALM],
