@@ -40,6 +40,8 @@ extern "C" {
 //   T  tokens in a step    H  query heads        I  intermediate size    Hk, Hv  DeltaNet's key and value
 //   C  hidden size         G  key-value heads    E  experts                      heads, of size Dk and Dv
 //   V  vocabulary size     D  head size          K  experts per token    M       its q, k and v together
+//
+// A field that is zero does nothing. Those under "Other families" are all zero in Llama.
 
 // y = W x + bias, where W[r][c] = data[r][c] * scales[r / block_rows][c / block_cols]. One scale per row, or
 // one in all, is the same thing with larger blocks. The last block of a row or column may be short.
@@ -64,33 +66,53 @@ typedef struct {  // RMSNorm: weight * x / sqrt(mean(x^2) + epsilon)
 
 typedef struct {  // grouped-query attention: H / G query heads share each head of keys and values
     int heads, kv_heads, head_size;  // H, G, D
-    bool gated;                      // each query head is followed by D values that gate its output
     int rotated;                     // the channels of a head that RoPE turns; 0 in a layer without RoPE
     int rope_offset;                 // which table of angles it uses: see Batch.rotations
     int window;                      // the positions that a query sees, its own among them; 0 for all
     float scale;                     // multiplies q.k, usually by 1 / sqrt(D)
 
-    Linear qkv;               // (H D, C), or (H 2 D, C) if gated; (G D, C); (G D, C)
+    Linear qkv;               // (H D, C); (G D, C); (G D, C)
     Linear out;               // (C, H D)
-    Norm q_norm, k_norm;      // (D). Without a weight, the heads are not normed
     uint16_t *keys, *values;  // the KV cache: (pages, G, PAGE_TOKENS * D) f16, in the backend's own order
     bool fp8_cache;           // on a GPU only: each D values of the cache are FP8, with an f32 scale
+
+    // Other families.
+    Norm q_norm, k_norm, v_norm;  // (D), for each head
+    Norm out_norm;                // (C), for the branch's result
+    const float *sinks;           // (H): one more score in each softmax, which has no value
+    bool gated;                   // each query head is followed by D values that gate its output...
+    bool gates_last;              // ...or else all those follow v, from a fourth matrix (H D, C)
+    int borrows;                  // it makes no k and v, and reads the cache of the layer so many before
+    float growth;                 // q is multiplied by 1 + growth * log(1 + position / growth_period),
+    int growth_period;            // where the division rounds down
 } Attention;
 
-typedef enum { SILU, GELU } Activation;  // GELU is the form with tanh
+// GELU is the form with tanh. CLAMPED is a SiLU with limits, and only experts have it.
+typedef enum { SILU, GELU, CLAMPED } Activation;
 
 typedef struct {     // down(activation(gate x) * up x). With SiLU this is called SwiGLU
     Linear gate_up;  // (I, C), (I, C)
     Linear down;     // (C, I)
     Activation activation;
     int intermediate_size;  // I
+
+    // Other families.
+    Norm out_norm;           // (C), for the branch's result
+    float limit, sharpness;  // of CLAMPED
 } Mlp;
+
+enum { MAX_EXPERTS = 1024 };
 
 typedef struct {  // chooses experts for each token
     int n_experts, top_k;
     bool normalize;   // the weights of the top k are made to sum to 1
     bool has_shared;  // expert number E is always selected, last
-    Linear scores;    // (E, C); then (1, C) for the shared expert
+    Linear scores;    // (E, C); then (1, C) for the shared expert's gate
+
+    bool by_sigmoid;           // each score stands alone, with no softmax. Then the shared expert has no gate
+    int n_groups, top_groups;  // by_sigmoid: the top k come from the best few of so many equal groups
+    const float *choice_bias;  // by_sigmoid: (E), which counts in the choice and not in the weights
+    const float *gains;        // (E), which multiply the weights at the end; or NULL
 } Router;
 
 typedef struct {  // a mixture of experts
@@ -112,27 +134,82 @@ typedef struct {  // gated DeltaNet: linear attention, with a state of fixed siz
     float *states;                 // (slots, Hv, Dk * Dv), in the backend's own order
 } DeltaNet;
 
-typedef struct {                         // the two parts that a layer does not use are all zero
-    bool recurrent;                      // it mixes tokens by DeltaNet, not by attention
-    bool sparse;                         // its feed-forward is a mixture of experts, not one MLP
+typedef struct {  // chooses the positions that latent attention reads, by a small attention of its own
+    int heads, head_size;  // Hi, Di
+    int top_k;             // how many positions. 0: there is no indexer, and all are read
+    bool reuses;           // the choice is that of the layer before, and this one has no weights or keys
+    bool neighbours;       // as in Latent. It turns the first r channels of a head
+
+    Linear q;                        // (Hi Di, Q), from the normed low-rank query
+    Linear key_and_weights;          // (Di, C); (Hi, C)
+    const float *k_weight, *k_bias;  // (Di), of the key's LayerNorm, whose epsilon is 1e-6
+    uint16_t *keys;                  // its cache: (pages, PAGE_TOKENS, Di) f16
+} Indexer;
+
+typedef struct {  // multi-head latent attention (MLA): all heads' keys and values come from one short vector
+    int heads;    // H
+    int q_rank, rank;         // Q, the low-rank query's size, or 0 for none; and R, the latent's
+    int plain_size, rotated;  // n and r: a query or a key has n channels without RoPE, and then r with it
+    int value_size;           // Dv
+    int rope_offset;
+    bool neighbours;  // RoPE pairs channels 2 i and 2 i + 1, not i and i + r / 2
+    float scale;
+
+    Linear q_down, q_up;      // (Q, C) and (H (n + r), Q). Without a low rank, only q_up: (H (n + r), C)
+    Linear kv_down;           // (R + r, C)
+    Norm q_norm, kv_norm;     // (Q) and (R)
+    Matrix key_up, value_up;  // for each head, K' and V: (H R, n) and (H Dv, R). Floats, with no scales
+    Linear out;               // (C, H Dv)
+    uint16_t *cache;          // (pages, PAGE_TOKENS, R + r) f16
+    Indexer indexer;
+} Latent;
+
+typedef struct {  // the norms, each (C), of a layer that has both an MLP and experts
+    Norm router, experts_in, experts_out, mlp_out;
+} BesideNorms;
+
+typedef struct {       // a third branch, which brings in a layer's own embedding of the token
+    int size, column;  // P, and where this layer's P begin among those of all layers
+    Activation activation;
+    Linear gate, out;  // (P, C) and (C, P)
+    Norm out_norm;     // (C)
+} LayerInput;
+
+typedef struct {                         // the parts that a layer does not use are all zero
     Norm mixer_norm, feed_forward_norm;  // (C)
     Attention attention;
-    DeltaNet delta_net;
     Mlp mlp;
+
+    // Other families.
+    bool recurrent, compressed;  // it mixes tokens by DeltaNet, or by latent attention
+    bool sparse;           // its feed-forward is a mixture of experts; beside the MLP, if that has a size
+    float residual_scale;  // multiplies x at the layer's end
+    DeltaNet delta_net;
+    Latent latent;
     Experts experts;
+    BesideNorms beside;
+    LayerInput input;
 } Layer;
 
 // The widths that follow from those shapes.
-static inline int query_stride(const Attention *w) { return (w->gated ? 2 : 1) * w->head_size; }
+static inline int query_stride(const Attention *w) {
+    return (w->gated && !w->gates_last ? 2 : 1) * w->head_size;
+}
+static inline int kv_width(const Attention *w) { return w->borrows ? 0 : 2 * w->kv_heads * w->head_size; }
 static inline int qkv_width(const Attention *w) {
-    return w->heads * query_stride(w) + 2 * w->kv_heads * w->head_size;
+    return (w->gated ? 2 : 1) * w->heads * w->head_size + kv_width(w);
+}
+static inline int gate_offset(const Attention *w) {  // from a query head to its gate
+    return w->gates_last ? w->heads * w->head_size + kv_width(w) : w->head_size;
 }
 static inline int cached_head_bytes(const Attention *w) {  // one position's key, or its value, in one head
     return w->fp8_cache ? w->head_size + 4 : 2 * w->head_size;
 }
 static inline int n_selected(const Router *w) { return w->top_k + (w->has_shared ? 1 : 0); }  // K
-static inline int n_scores(const Router *w) { return w->n_experts + (w->has_shared ? 1 : 0); }
-static inline int mixed_width(const DeltaNet *w) {  // M
+static inline int n_mlps(const Router *w) { return w->n_experts + (w->has_shared ? 1 : 0); }
+static inline int n_scores(const Router *w) { return w->by_sigmoid ? w->n_experts : n_mlps(w); }
+static inline int latent_width(const Latent *w) { return w->rank + w->rotated; }  // R + r
+static inline int mixed_width(const DeltaNet *w) {                                // M
     return 2 * w->key_heads * w->key_size + w->value_heads * w->value_size;
 }
 static inline int projected_width(const DeltaNet *w) {
@@ -188,7 +265,7 @@ typedef struct {
 
 typedef struct {  // activations, (count, width)
     void *data;
-    Type type;  // F32; or, where a matmul is the only reader, the backend's input_type
+    Type type;  // F32; or, where a matmul is the only reader, perhaps the backend's input_type
     int count, width;
 } Rows;
 
@@ -221,15 +298,22 @@ struct Backend {
     void (*norm)(Backend *b, Rows out, Rows x, const Norm *w, Pick pick);  // out = RMSNorm(x)
     void (*matmul)(Backend *b, Rows out, Rows in, const Linear *w);        // out = W in
     void (*matmul_add)(Backend *b, Rows x, Rows in, const Linear *w);      // x += W in
-    // Norms and rotates each head of q (in place) and of k, and appends k and v to the cache.
+    // Norms and rotates each head of q (in place) and of k, and appends k and the normed v to the cache.
     void (*rotate_and_store)(Backend *b, Rows qkv, const Attention *w);
     // out = softmax(scale q k') v over each token's window; times sigmoid(gate) if gated.
     void (*attend)(Backend *b, Rows out, Rows qkv, const Attention *w);
     // out = activation(gate in) * (up in)
-    void (*matmul_gated)(Backend *b, Rows out, Rows in, const Linear *gate_up, Activation activation);
+    void (*matmul_gated)(Backend *b, Rows out, Rows in, const Mlp *w);
     void (*summarize)(Backend *b, Rows logits);  // one Summary for each row, for `run` to return
 
-    // selected (T, K) = the top experts, weighed by softmax(scores); then the shared one, by a sigmoid.
+    // The rest are for other families.
+    void (*add_norm)(Backend *b, Rows x, Rows in, const Norm *w);  // x += RMSNorm(in)
+    void (*scale)(Backend *b, Rows x, float factor, float cap);    // x *= factor; then any cap tanh(x / cap)
+    void (*clear)(Backend *b, Rows x);                             // x = 0
+    // x = activation(x) * those columns of `factors` that begin at `column`
+    void (*gate)(Backend *b, Rows x, Rows factors, int column, Activation activation);
+
+    // selected (T, K) = the top experts with their weights; then the shared one.
     void (*route)(Backend *b, Candidate *selected, Rows scores, const Router *w);
     // x += the chosen experts' weighted outputs. One call follows each `route`, which may prepare for it.
     void (*experts)(Backend *b, Rows x, Rows in, const Candidate *selected, const Experts *w);
@@ -239,6 +323,19 @@ struct Backend {
     // The gated delta rule on the q, k and v in `mixed`, then out = norm(o) * silu(z), head by head.
     // It may overwrite `mixed`.
     void (*delta_rule)(Backend *b, Rows out, Rows mixed, Rows projected, const DeltaNet *w);
+
+    // Each head has its own rows of w. They read the start of its part of `in`, and fill the start of its
+    // part of `out`.
+    void (*matmul_heads)(Backend *b, Rows out, Rows in, const Matrix *w, int heads);
+    // Rotates the end of each head of q into the end of that of `absorbed`. Norms the start of kv, rotates
+    // its end, and appends it to the cache. It may overwrite q and kv.
+    void (*store_latent)(Backend *b, Rows absorbed, Rows q, Rows kv, const Latent *w);
+    // Appends the indexer's key to its cache. Then the token at position p gets its best p + 1 or top_k
+    // positions, whichever is fewer, in any order. `positions` is (T, top_k). It may overwrite q and k.
+    void (*choose_positions)(Backend *b, int *positions, Rows q, Rows k, const Latent *w);
+    // out (T, H R) = softmax(scale absorbed cache') times the cache's first R columns. With an indexer, over
+    // the chosen positions.
+    void (*attend_latent)(Backend *b, Rows out, Rows absorbed, const int *positions, const Latent *w);
 };
 
 typedef struct {  // what a GPU must check, and reserve room for, when it is opened

@@ -22,7 +22,8 @@
  *   7. Experts            a grouped GEMM
  *   8. Attention          the paged KV cache, online softmax
  *   9. DeltaNet
- *  10. The backend */
+ *  10. Latent attention   and its indexer
+ *  11. The backend */
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -68,9 +69,10 @@ typedef struct {
 typedef struct {  // the arguments of an operation, for its tasks
     Cpu *cpu;
     Rows out, in;
-    Rows projected;       // the delta rule's second input
-    const void *weights;  // a Norm, a Matrix, an Attention or a DeltaNet
+    Rows second;          // input, where there are two
+    const void *weights;  // a Norm, a Matrix, an Attention, a DeltaNet or a Latent
     Pick pick;
+    float factor, cap;  // of `scale`
 } Operands;
 
 static float *row_of(Rows rows, int i) { return (float *)rows.data + (size_t)i * rows.width; }
@@ -195,6 +197,43 @@ static void norm_task(void *context, int i, int thread) {
 static void cpu_norm(Backend *b, Rows out, Rows x, const Norm *w, Pick pick) {
     Operands op = {.cpu = (Cpu *)b, .out = out, .in = x, .weights = w, .pick = pick};
     pool_run(op.cpu->pool, out.count, norm_task, &op);
+}
+
+static void add_norm_task(void *context, int t, int thread) {
+    const Operands *op = context;
+    const int n = op->out.width;
+    float *normed = reserve(&op->cpu->scratch[thread], n * sizeof(float));
+    rms_norm(normed, row_of(op->in, t), n, op->weights);
+
+    float *x = row_of(op->out, t);
+    for (int c = 0; c < n; c++) x[c] += normed[c];
+}
+
+static void cpu_add_norm(Backend *b, Rows x, Rows in, const Norm *w) {
+    Operands op = {.cpu = (Cpu *)b, .out = x, .in = in, .weights = w};
+    pool_run(op.cpu->pool, x.count, add_norm_task, &op);
+}
+
+static void scale_task(void *context, int t, int thread) {
+    (void)thread;
+    const Operands *op = context;
+    float *x = row_of(op->out, t);
+    const int n = op->out.width;
+    for (int c = 0; c < n; c += LANES) {
+        Vec v = load_some(x + c, n - c, 0) * op->factor;
+        if (op->cap) v = (sigmoid(v * (2 / op->cap)) * 2 - 1) * op->cap;  // tanh(y) = 2 sigmoid(2 y) - 1
+        store_some(x + c, n - c, v);
+    }
+}
+
+static void cpu_scale(Backend *b, Rows x, float factor, float cap) {
+    Operands op = {.cpu = (Cpu *)b, .out = x, .factor = factor, .cap = cap};
+    pool_run(op.cpu->pool, x.count, scale_task, &op);
+}
+
+static void cpu_clear(Backend *b, Rows x) {
+    (void)b;
+    memset(x.data, 0, sizeof(float) * x.count * x.width);
 }
 
 // The sum of exp((x - top) / temperature). A float that holds the top's 1 would lose the tiny terms, of which
@@ -1192,9 +1231,9 @@ static void apply_unit(float *sums, float unit, int rows, int count) {
 
 typedef struct {  // one product: out = W in; or, with `up`, activation(W in) * (up in)
     const Matrix *w, *up;
+    const Mlp *mlp;    // with `up`: whose activation it is
     int first, count;  // its rows of the input
     float *out;        // where the first of them goes
-    Activation activation;
     int first_task;
 } Gemm;
 
@@ -1374,6 +1413,24 @@ INLINE Vec activate(Vec x, Activation activation) {
     return x * sigmoid(1.5957691f * (x + 0.044715f * x * x * x));
 }
 
+INLINE Vec gated(Vec gate, Vec up, const Mlp *w) {
+    if (w->activation != CLAMPED) return activate(gate, w->activation) * up;
+
+    gate = clamp(gate, -INFINITY, w->limit);
+    return gate * sigmoid(gate * w->sharpness) * (clamp(up, -w->limit, w->limit) + 1);
+}
+
+static void cpu_gate(Backend *b, Rows x, Rows factors, int column, Activation activation) {
+    (void)b;
+    for (int t = 0; t < x.count; t++) {
+        for (int c = 0; c < x.width; c += LANES) {
+            const int n = x.width - c;
+            const Vec gate = activate(load_some(row_of(x, t) + c, n, 0), activation);
+            store_some(row_of(x, t) + c, n, gate * load_some(row_of(factors, t) + column + c, n, 0));
+        }
+    }
+}
+
 static void panel_task(void *context, int task, int thread) {
     const GroupedGemm *all = context;
 
@@ -1399,7 +1456,7 @@ static void panel_task(void *context, int task, int thread) {
         for (int r = 0; r < rows; r += LANES) {
             float *out = gemm->out + (size_t)t * all->out_width + first_row + r;
             Vec y = load(sums + t * SUMS_WIDTH + r);
-            if (gemm->up) y = activate(y, gemm->activation) * load(up_sums + t * SUMS_WIDTH + r);
+            if (gemm->up) y = gated(y, load(up_sums + t * SUMS_WIDTH + r), gemm->mlp);
             if (all->add) y += load_some(out, rows - r, 0);
             store_some(out, rows - r, y);
         }
@@ -1485,13 +1542,13 @@ static void cpu_matmul(Backend *b, Rows out, Rows in, const Linear *w) {
 }
 static void cpu_matmul_add(Backend *b, Rows x, Rows in, const Linear *w) { linear((Cpu *)b, x, in, w, true); }
 
-static void cpu_matmul_gated(Backend *b, Rows out, Rows in, const Linear *gate_up, Activation activation) {
+static void cpu_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
     Gemm gemm = {
-        .w = &gate_up->part[0],
-        .up = &gate_up->part[1],
+        .w = &w->gate_up.part[0],
+        .up = &w->gate_up.part[1],
+        .mlp = w,
         .count = out.count,
         .out = out.data,
-        .activation = activation,
     };
     in.count = out.count;
     multiply(&(GroupedGemm){.cpu = (Cpu *)b, .in = in, .out_width = out.width, .gemms = &gemm, .n_gemms = 1});
@@ -1555,10 +1612,10 @@ static void run_experts(Cpu *cpu, Rows x, Rows in, const Mlp *mlps, int E, const
         ups[e] = (Gemm){
             .w = &mlps[e].gate_up.part[0],
             .up = &mlps[e].gate_up.part[1],
+            .mlp = &mlps[e],
             .first = first,
             .count = count,
             .out = row_of(hidden, first),
-            .activation = mlps[e].activation,
         };
         downs[e] = (Gemm){
             .w = &mlps[e].down.part[0],
@@ -1581,27 +1638,54 @@ static void run_experts(Cpu *cpu, Rows x, Rows in, const Mlp *mlps, int E, const
     free(ups);
 }
 
-// selected (K) = the top k of softmax(scores); then the shared expert, through a gate of its own
+// The top k scores. An expert's weight is its share of the softmax over all E.
+static void choose_by_softmax(Candidate *selected, const float *scores, const Router *w) {
+    find_best(selected, w->top_k, scores, w->n_experts);
+    const float top = selected[0].value;
+    const float all = sum_of_exponentials(NULL, scores, w->n_experts, top);
+    for (int i = 0; i < w->top_k; i++) selected[i].value = expf(selected[i].value - top) / all;
+}
+
+// The top k by sigmoid and bias, within the best groups. An expert's weight is its sigmoid alone.
+static void choose_by_sigmoid(Candidate *selected, const float *scores, const Router *w) {
+    const int size = w->n_experts / w->n_groups;
+    float merits[MAX_EXPERTS];
+    for (int e = 0; e < w->n_experts; e++) merits[e] = 1 / (1 + expf(-scores[e])) + w->choice_bias[e];
+
+    // Rank the groups by their best two, and rule out all but the first few.
+    float sums[MAX_EXPERTS];
+    Candidate ranked[MAX_EXPERTS];
+    for (int g = 0; g < w->n_groups; g++) {
+        find_best(ranked, 2, merits + g * size, size);
+        sums[g] = ranked[0].value + ranked[1].value;
+    }
+    find_best(ranked, w->n_groups, sums, w->n_groups);
+    for (int i = w->top_groups; i < w->n_groups; i++)
+        for (int j = 0; j < size; j++) merits[ranked[i].id * size + j] = -INFINITY;
+
+    find_best(selected, w->top_k, merits, w->n_experts);
+    for (int i = 0; i < w->top_k; i++) selected[i].value = 1 / (1 + expf(-scores[selected[i].id]));
+}
+
+// selected (K) = the top k with their weights; then the shared expert
 static void choose_experts(Candidate *selected, const float *scores, const Router *w) {
     const int E = w->n_experts;
     const int k = w->top_k;
-    find_best(selected, k, scores, E);
+    if (w->by_sigmoid) {
+        choose_by_sigmoid(selected, scores, w);
+    } else {
+        choose_by_softmax(selected, scores, w);
+    }
 
-    // An expert's weight is its share of all E...
-    const float top = selected[0].value;
-    const float all = sum_of_exponentials(NULL, scores, E, top);
-    float chosen = 0;
+    float total = 1e-20f;
+    for (int i = 0; i < k; i++) total += selected[i].value;
     for (int i = 0; i < k; i++) {
-        selected[i].value = expf(selected[i].value - top) / all;
-        chosen += selected[i].value;
+        if (w->normalize) selected[i].value /= total;
+        if (w->gains) selected[i].value *= w->gains[selected[i].id];
     }
 
-    // ...or in some families its share of those that were chosen.
-    if (w->normalize) {
-        for (int i = 0; i < k; i++) selected[i].value /= chosen;
-    }
-
-    if (w->has_shared) selected[k] = (Candidate){.id = E, .value = 1 / (1 + expf(-scores[E]))};
+    if (w->has_shared)
+        selected[k] = (Candidate){.id = E, .value = w->by_sigmoid ? 1 : 1 / (1 + expf(-scores[E]))};
 }
 
 static void cpu_route(Backend *b, Candidate *selected, Rows scores, const Router *w) {
@@ -1648,19 +1732,29 @@ static size_t page_offset(const Attention *w, const Span *span, int position, in
     return (page * w->kv_heads + kv_head) * PAGE_TOKENS * w->head_size;
 }
 
-// RMSNorm, if the layer has it, and then RoPE, which turns channels i and i + pairs as a point in a plane.
-static void norm_and_rotate(float *head, const Norm *norm, const float *rotation, const Attention *w) {
-    if (norm->weight) rms_norm(head, head, w->head_size, norm);
-
-    const int pairs = w->rotated / 2;
+// RoPE turns each pair of channels as a point in a plane: i and i + pairs, or two neighbours.
+INLINE void rotate(float *head, const float *rotation, int rotated, bool neighbours) {
+    const int pairs = rotated / 2;
     for (int i = 0; i < pairs; i++) {
-        float x = head[i];
-        float y = head[pairs + i];
+        const int first = neighbours ? 2 * i : i;
+        const int second = neighbours ? 2 * i + 1 : pairs + i;
+        float x = head[first];
+        float y = head[second];
         float cosine = rotation[i];
         float sine = rotation[pairs + i];
-        head[i] = x * cosine - y * sine;
-        head[pairs + i] = y * cosine + x * sine;
+        head[first] = x * cosine - y * sine;
+        head[second] = y * cosine + x * sine;
     }
+}
+
+static const float *rotation_of(const Batch *batch, int t, int rope_offset, int rotated) {
+    const float *table = batch->rotations + (size_t)batch->n_tokens * rope_offset;  // (T, rotated)
+    return table + (size_t)t * rotated;
+}
+
+static void norm_and_rotate(float *head, const Norm *norm, const float *rotation, const Attention *w) {
+    if (norm->weight) rms_norm(head, head, w->head_size, norm);
+    rotate(head, rotation, w->rotated, false);
 }
 
 // to[i * stride] = x[i], as F16
@@ -1685,16 +1779,23 @@ static void rotate_task(void *context, int task, int thread) {
     const int group = w->heads / w->kv_heads;
     const int position = batch->tokens[t].position;
 
-    // Find the token's angles and its heads.
-    const float *table = batch->rotations + (size_t)batch->n_tokens * w->rope_offset;  // (T, rotated)
-    const float *rotation = table + (size_t)t * w->rotated;
-    float *q = row_of(op->out, t);
-    float *k = q + w->heads * query_stride(w) + g * D;
-    float *v = k + w->kv_heads * D;
+    const float *rotation = rotation_of(batch, t, w->rope_offset, w->rotated);
+    float *heads = row_of(op->out, t);
 
-    for (int h = g * group; h < (g + 1) * group; h++)
-        norm_and_rotate(q + h * query_stride(w), &w->q_norm, rotation, w);
+    // The queries are turned where they lie, and far into a text they may be lengthened.
+    const int periods = w->growth ? position / w->growth_period : 0;
+    const float gain = periods ? 1 + w->growth * logf(1 + periods) : 1;
+    for (int h = g * group; h < (g + 1) * group; h++) {
+        float *q = heads + h * query_stride(w);
+        norm_and_rotate(q, &w->q_norm, rotation, w);
+        for (int d = 0; periods && d < D; d++) q[d] *= gain;
+    }
+    if (w->borrows) return;
+
+    float *k = heads + w->heads * query_stride(w) + g * D;
+    float *v = k + w->kv_heads * D;
     norm_and_rotate(k, &w->k_norm, rotation, w);
+    if (w->v_norm.weight) rms_norm(v, v, D, &w->v_norm);
 
     // The key becomes a column of its page, and the value a row.
     const size_t page = page_offset(w, &batch->spans[batch->tokens[t].span], position, g);
@@ -1788,8 +1889,9 @@ typedef struct {  // one call of cpu_attend, for its tasks
 } AttentionPlan;
 
 typedef struct {     // one query head of one token
-    const float *q;  // (D); and after it the gate, if there is one
+    const float *q;  // (D); and further on the gate, if there is one
     float *out;      // (D)
+    int head;
     int first, end;  // it sees the positions [first, end)
 } QueryHead;
 
@@ -1812,6 +1914,7 @@ static QueryHead query_of(const AttentionPlan *plan, const Bundle *bundle, int i
     return (QueryHead){
         .q = row_of(plan->op.in, t) + h * query_stride(plan->w),
         .out = row_of(plan->op.out, t) + h * plan->w->head_size,
+        .head = h,
         .first = first_seen(plan->w, position),
         .end = position + 1,
     };
@@ -1935,10 +2038,14 @@ static void merge_partial(float *total, const float *next, int width) {
 
 // Divides by the sum of the shares, which completes the softmax, and applies the head's gate.
 static void finish_query(QueryHead query, const float *total, const AttentionPlan *plan) {
-    const int D = plan->w->head_size;
+    const Attention *w = plan->w;
+    const int D = w->head_size;
+    float sum = total[plan->width - SUM_FROM_END];
+    if (w->sinks) sum += expf(w->sinks[query.head] - total[plan->width - TOP_FROM_END]);
+
     for (int d = 0; d < D; d += LANES) {
-        Vec v = load(total + d) * (1 / total[plan->width - SUM_FROM_END]);
-        if (plan->w->gated) v *= sigmoid(load_some(query.q + D + d, D - d, 0));
+        Vec v = load(total + d) * (1 / sum);
+        if (w->gated) v *= sigmoid(load_some(query.q + gate_offset(w) + d, D - d, 0));
         store_some(query.out + d, D - d, v);
     }
 }
@@ -1954,8 +2061,8 @@ static float *attention_room(const AttentionPlan *plan, int thread) {
 static void segment_task(void *context, int task, int thread) {
     const AttentionPlan *plan = context;
     const Bundle *bundle = &plan->bundles.items[task / plan->most_segments];
-    const int segment = task % plan->most_segments;
-    if (segment < bundle->first_segment || segment >= bundle->end_segment) return;
+    const int segment = bundle->first_segment + task % plan->most_segments;
+    if (segment >= bundle->end_segment) return;
 
     float *partials = plan->partials + (size_t)task * plan->most_queries * plan->width;
     attend_segment(partials, attention_room(plan, thread), plan, bundle, segment);
@@ -1972,7 +2079,7 @@ static void bundle_task(void *context, int task, int thread) {
         // Find the segment's partials, or make them.
         float *partials;
         if (plan->partials) {
-            partials = plan->partials + (task * plan->most_segments + s) * size;
+            partials = plan->partials + (task * plan->most_segments + s - bundle->first_segment) * size;
         } else {
             partials = totals + size;
             attend_segment(partials, totals + 2 * size, plan, bundle, s);
@@ -2012,7 +2119,7 @@ static void add_bundles(AttentionPlan *plan, const Span *span, int kv_head) {
             .end_segment = tokens[t + n - 1].position / SEGMENT_TOKENS + 1,
         };
         plan->most_queries = MAX(plan->most_queries, bundle.n_queries);
-        plan->most_segments = MAX(plan->most_segments, bundle.end_segment);
+        plan->most_segments = MAX(plan->most_segments, bundle.end_segment - bundle.first_segment);
         PUSH(&plan->bundles, bundle);
     }
 }
@@ -2119,9 +2226,9 @@ static DeltaInputs delta_inputs(const Operands *op, int t, int h) {
     const float *mixed = row_of(op->in, t);
     const float *q = mixed + h / (Hv / Hk) * Dk;
     const float *k = q + Hk * Dk;
-    const float *z = row_of(op->projected, t) + op->in.width;  // (Hv, Dv)
-    const float *a = z + Hv * Dv;                              // (Hv)
-    const float *b = a + Hv;                                   // (Hv)
+    const float *z = row_of(op->second, t) + op->in.width;  // (Hv, Dv)
+    const float *a = z + Hv * Dv;                           // (Hv)
+    const float *b = a + Hv;                                // (Hv)
 
     const float rate = a[h] + w->dt_bias[h];
     const float softplus = rate > 20 ? rate : log1pf(expf(rate));
@@ -2226,11 +2333,352 @@ static void delta_task(void *context, int task, int thread) {
 }
 
 static void cpu_delta_rule(Backend *b, Rows out, Rows mixed, Rows projected, const DeltaNet *w) {
-    Operands op = {.cpu = (Cpu *)b, .out = out, .in = mixed, .projected = projected, .weights = w};
+    Operands op = {.cpu = (Cpu *)b, .out = out, .in = mixed, .second = projected, .weights = w};
     pool_run(op.cpu->pool, op.cpu->batch->n_spans * w->value_heads, delta_task, &op);
 }
 
-// ---- 10. The backend --------------------------------------------------------
+// ---- 10. Latent attention ---------------------------------------------------
+// All of a token's heads read the same rows of the cache, and there are tens of heads. So even decode is
+// bound by arithmetic here, and each token can go alone. It gathers the rows that it sees, a chunk at a time,
+// into the first-level cache. Its scores are then a matrix product, in which the chunk plays the weights and
+// the heads play the tokens. The softmax is part 8's: chunks merge into segments, and those into the total.
+
+enum { CHUNK_ROWS = 32 };
+
+typedef struct {  // one call of matmul_heads, for its tasks
+    Operands op;
+    int heads;
+} HeadProducts;
+
+// One panel of one head's matrix, against all the tokens.
+static void head_panel_task(void *context, int task, int thread) {
+    const HeadProducts *all = context;
+    const Operands *op = &all->op;
+    const Matrix *w = op->weights;
+    const int T = op->out.count;
+    const int rows = w->rows / all->heads;
+    const int h = task % all->heads;
+    const int first = task / all->heads * PANEL_ROWS;
+    const Panel panel = {.w = w, .first = h * rows + first, .rows = MIN(PANEL_ROWS, rows - first)};
+
+    // The thread's scratch holds the sums, the room for packing, and then this head's inputs side by side.
+    const size_t for_packing = PANEL_ROWS * PITCH + TILE_TOKENS * (w->cols + FOUR_VECTORS);
+    const size_t floats = (size_t)T * (SUMS_WIDTH + w->cols) + for_packing;
+    float *sums = reserve(&op->cpu->scratch[thread], floats * sizeof(float));
+    float *room = sums + T * SUMS_WIDTH;
+    float *inputs = room + for_packing;
+    for (int t = 0; t < T; t++)
+        memcpy(inputs + t * w->cols, row_of(op->in, t) + h * (op->in.width / all->heads),
+               w->cols * sizeof(float));
+
+    memset(sums, 0, sizeof(float) * T * SUMS_WIDTH);
+    float_sums(sums, room, panel, inputs, T);
+    for (int t = 0; t < T; t++)
+        memcpy(row_of(op->out, t) + h * (op->out.width / all->heads) + first, sums + t * SUMS_WIDTH,
+               panel.rows * sizeof(float));
+}
+
+static void cpu_matmul_heads(Backend *b, Rows out, Rows in, const Matrix *w, int heads) {
+    HeadProducts all = {.op = {.cpu = (Cpu *)b, .out = out, .in = in, .weights = w}, .heads = heads};
+    pool_run(all.op.cpu->pool, heads * CEIL_DIV(w->rows / heads, PANEL_ROWS), head_panel_task, &all);
+}
+
+// A position's row, in a cache of (pages, PAGE_TOKENS, width), for the sequence of token t.
+static uint16_t *cached_row(uint16_t *cache, int width, const Batch *batch, int t, int position) {
+    const size_t page = batch->spans[batch->tokens[t].span].pages[position / PAGE_TOKENS];
+    return cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * width;
+}
+
+static void store_latent_task(void *context, int t, int thread) {
+    (void)thread;
+    const Operands *op = context;
+    const Batch *batch = op->cpu->batch;
+    const Latent *w = op->weights;
+    const int R = w->rank;
+    const int r = w->rotated;
+    const float *rotation = rotation_of(batch, t, w->rope_offset, r);
+
+    // Each absorbed query ends with the query's own last r channels, turned.
+    for (int h = 0; h < w->heads; h++) {
+        float *end = row_of(op->out, t) + h * (R + r) + R;
+        memcpy(end, row_of(op->in, t) + h * (w->plain_size + r) + w->plain_size, r * sizeof(float));
+        rotate(end, rotation, r, w->neighbours);
+    }
+
+    float *latent = row_of(op->second, t);
+    rms_norm(latent, latent, R, &w->kv_norm);
+    rotate(latent + R, rotation, r, w->neighbours);
+    store_in_cache(cached_row(w->cache, R + r, batch, t, batch->tokens[t].position), 1, latent, R + r);
+}
+
+static void cpu_store_latent(Backend *b, Rows absorbed, Rows q, Rows kv, const Latent *w) {
+    Operands op = {.cpu = (Cpu *)b, .out = absorbed, .in = q, .second = kv, .weights = w};
+    pool_run(op.cpu->pool, kv.count, store_latent_task, &op);
+}
+
+typedef struct {  // one token's heads, and the rows of a cache that they are to score
+    const Batch *batch;
+    int token, heads;
+    uint16_t *cache;
+    const int *positions;  // those that it sees; or NULL for all, in order
+    int width, padded;     // of a row: as cached, and with zeros up to what the tiles take
+
+    float *queries;   // (heads, padded)
+    float *scores;    // (heads, SUMS_WIDTH), of the chunk
+    uint16_t *chunk;  // (CHUNK_ROWS, padded)
+    float *spare;
+} Scorer;
+
+// Gives it room in `buffer`, with so many floats to spare, and copies in its queries, times `scale`.
+static void open_scorer(Scorer *s, Buffer *buffer, size_t spare, const float *queries, float scale) {
+    s->padded = ROUND_UP(s->width, FOUR_VECTORS);
+    const size_t floats = (size_t)s->heads * (s->padded + SUMS_WIDTH) + CHUNK_ROWS * s->padded / 2;
+    s->queries = reserve(buffer, (floats + spare) * sizeof(float));
+    s->scores = s->queries + s->heads * s->padded;
+    s->chunk = (uint16_t *)(s->scores + s->heads * SUMS_WIDTH);
+    s->spare = s->queries + floats;
+
+    memset(s->queries, 0, floats * sizeof(float));
+    for (int h = 0; h < s->heads; h++)
+        for (int d = 0; d < s->width; d++) s->queries[h * s->padded + d] = queries[h * s->width + d] * scale;
+}
+
+// Gathers n of the rows that the token sees, from its `first` on, and has each head score them.
+static void score_chunk(const Scorer *s, int first, int n) {
+    for (int i = 0; i < n; i++) {
+        const int position = s->positions ? s->positions[first + i] : first + i;
+        const uint16_t *row = cached_row(s->cache, s->width, s->batch, s->token, position);
+        memcpy(s->chunk + i * s->padded, row, s->width * sizeof *row);
+    }
+
+    const TileWeights rows = {.type = F16,
+                              .data = (const char *)s->chunk,
+                              .rows = n,
+                              .cols = s->padded,
+                              .stride = s->padded * sizeof(uint16_t)};
+    for (int h = 0; h < s->heads; h++)
+        memset(s->scores + h * SUMS_WIDTH, 0, (CHUNK_ROWS + TILE_ROWS) * sizeof(float));
+    for (int h = 0; h < s->heads; h += TILE_TOKENS) {
+        const TileInputs heads = {.x = s->queries + h * s->padded, .stride = s->padded};
+        float_kernel(s->scores + h * SUMS_WIDTH, rows, heads, MIN(TILE_TOKENS, s->heads - h));
+    }
+}
+
+typedef struct {  // one call of choose_positions or attend_latent, for its tasks
+    Operands op;
+    int *positions;  // (T, top_k)
+    int first_token, most_segments;
+    float *results;  // of each token's segments, for the few tokens from first_token on
+    size_t size;     // the floats in one of those
+} LatentPlan;
+
+// Runs `by_segment` for each segment of each token, and then `by_token`. The tokens take turns, a few at a
+// time, so that a long prompt's results need little memory. A token sees at most `most_seen` positions.
+static void run_segments(LatentPlan *plan, int most_seen, Task *by_segment, Task *by_token) {
+    enum { TURN_BYTES = 16 << 20 };
+    Cpu *cpu = plan->op.cpu;
+    const int T = plan->op.in.count;
+    for (int t = 0; t < T; t++) {
+        const int seen = MIN(cpu->batch->tokens[t].position + 1, most_seen);
+        plan->most_segments = MAX(plan->most_segments, CEIL_DIV(seen, SEGMENT_TOKENS));
+    }
+
+    const size_t token_bytes = plan->most_segments * plan->size * sizeof(float);
+    const int turn = MIN(T, (int)CEIL_DIV(TURN_BYTES, token_bytes));
+    plan->results = reserve(&cpu->partials, turn * token_bytes);
+    for (plan->first_token = 0; plan->first_token < T; plan->first_token += turn) {
+        const int n = MIN(turn, T - plan->first_token);
+        pool_run(cpu->pool, n * plan->most_segments, by_segment, plan);
+        pool_run(cpu->pool, n, by_token, plan);
+    }
+}
+
+// Turns the indexer's queries, and puts its key, after LayerNorm and RoPE, in the cache.
+static void store_index_task(void *context, int t, int thread) {
+    (void)thread;
+    const Operands *op = context;
+    const Batch *batch = op->cpu->batch;
+    const Latent *w = op->weights;
+    const Indexer *indexer = &w->indexer;
+    const int Di = indexer->head_size;
+    const float *rotation = rotation_of(batch, t, w->rope_offset, w->rotated);
+    for (int j = 0; j < indexer->heads; j++)
+        rotate(row_of(op->in, t) + j * Di, rotation, w->rotated, indexer->neighbours);
+
+    float *key = row_of(op->second, t);
+    float sum = 0;
+    for (int d = 0; d < Di; d++) sum += key[d];
+    for (int d = 0; d < Di; d++) key[d] -= sum / Di;
+    rms_norm(key, key, Di, &(Norm){.weight = indexer->k_weight, .epsilon = 1e-6f});
+    for (int d = 0; d < Di; d++) key[d] += indexer->k_bias[d];
+
+    rotate(key, rotation, w->rotated, indexer->neighbours);
+    store_in_cache(cached_row(indexer->keys, Di, batch, t, batch->tokens[t].position), 1, key, Di);
+}
+
+// The indexer's scores for one segment of a token's past. A token that may keep all its past needs none.
+static void index_segment_task(void *context, int task, int thread) {
+    const LatentPlan *plan = context;
+    const Operands *op = &plan->op;
+    const Indexer *w = &((const Latent *)op->weights)->indexer;
+    const int t = plan->first_token + task / plan->most_segments;
+    const int start = task % plan->most_segments * SEGMENT_TOKENS;
+    const int seen = op->cpu->batch->tokens[t].position + 1;
+    if (seen <= w->top_k || start >= seen) return;
+
+    Scorer s = {
+        .batch = op->cpu->batch, .token = t, .heads = w->heads, .cache = w->keys, .width = w->head_size};
+    open_scorer(&s, &op->cpu->scratch[thread], 0, row_of(op->in, t), 1);
+    const float *weights = row_of(op->second, t) + w->head_size;  // (Hi)
+    float *out = plan->results + task * plan->size;               // (SEGMENT_TOKENS)
+
+    for (int first = 0; first < MIN(SEGMENT_TOKENS, seen - start); first += CHUNK_ROWS) {
+        score_chunk(&s, start + first, MIN(CHUNK_ROWS, seen - start - first));
+        for (int i = 0; i < CHUNK_ROWS; i += LANES) {
+            Vec sum = {0};
+            for (int j = 0; j < w->heads; j++)
+                sum = multiply_add(larger(load(s.scores + j * SUMS_WIDTH + i), splat(0)), splat(weights[j]),
+                                   sum);
+            store(out + first + i, sum);
+        }
+    }
+}
+
+// A whole number that is in the same order as the floats.
+static uint32_t rank_of(float x) {
+    const uint32_t bits = float_bits(x + 0.0f);  // which makes -0 into 0
+    return bits >> 31 ? ~bits : bits | 1u << 31;
+}
+
+static int count_at_least(const float *scores, int n, uint32_t least) {
+    int count = 0;
+    for (int p = 0; p < n; p++) count += rank_of(scores[p]) >= least;
+    return count;
+}
+
+// Lists a token's best positions, in order. Among equals the earlier wins.
+static void choose_task(void *context, int i, int thread) {
+    (void)thread;
+    const LatentPlan *plan = context;
+    const int k = ((const Latent *)plan->op.weights)->indexer.top_k;
+    const int t = plan->first_token + i;
+    const int n = plan->op.cpu->batch->tokens[t].position + 1;
+    const float *scores = plan->results + (size_t)i * plan->most_segments * plan->size;  // (n)
+    int *out = plan->positions + (size_t)t * k;
+    if (n <= k) {
+        for (int p = 0; p < n; p++) out[p] = p;
+        return;
+    }
+
+    // Find the k-th largest score, a bit at a time from the top.
+    uint32_t least = 0;
+    for (uint32_t bit = 1u << 31; bit; bit >>= 1)
+        if (count_at_least(scores, n, least | bit) >= k) least |= bit;
+
+    // Take all that are above it, and as many of its equals as there is room for.
+    int equals = k;
+    for (int p = 0; p < n; p++) equals -= rank_of(scores[p]) > least;
+    for (int p = 0; p < n; p++) {
+        const uint32_t rank = rank_of(scores[p]);
+        if (rank < least || (rank == least && !equals)) continue;
+        if (rank == least) equals--;
+        *out++ = p;
+    }
+}
+
+static void cpu_choose_positions(Backend *b, int *positions, Rows q, Rows k, const Latent *w) {
+    LatentPlan plan = {
+        .op = {.cpu = (Cpu *)b, .in = q, .second = k, .weights = w},
+        .positions = positions,
+        .size = SEGMENT_TOKENS,
+    };
+    pool_run(plan.op.cpu->pool, q.count, store_index_task, &plan.op);
+    run_segments(&plan, INT32_MAX, index_segment_task, choose_task);
+}
+
+static int most_seen(const Latent *w) { return w->indexer.top_k ? w->indexer.top_k : INT32_MAX; }
+static int partial_width(const Latent *w) { return ROUND_UP(latent_width(w), FOUR_VECTORS) + LANES; }
+
+// Each head's partial, for the n rows that have just been scored.
+static void attend_chunk(float *partials, const Scorer *s, int n, int width) {
+    memset(partials, 0, sizeof(float) * s->heads * width);
+    for (int h = 0; h < s->heads; h++) {
+        float *scores = s->scores + h * SUMS_WIDTH;
+        float *end = partials + (h + 1) * width;
+        end[-TOP_FROM_END] = largest(scores, n);
+        end[-SUM_FROM_END] = sum_of_exponentials(scores, scores, n, end[-TOP_FROM_END]);
+    }
+
+    // To weighted_sum the chunk is a page, and so is all that it fetches ahead. It sums the last r columns
+    // too, which nothing reads.
+    HeadPage pages[2 * READ_STREAMS];
+    for (size_t i = 0; i < COUNT(pages); i++) pages[i] = s->chunk;
+    WeightedSum sum = {
+        .out_stride = width, .weights_stride = SUMS_WIDTH, .pages = pages, .to = n, .width = s->padded};
+    for (int h = 0; h < s->heads; h += TILE_TOKENS) {
+        sum.out = partials + h * width;
+        sum.weights = s->scores + h * SUMS_WIDTH;
+        weighted_sum(sum, MIN(TILE_TOKENS, s->heads - h));
+    }
+}
+
+// Each head's partial, for one segment of the positions that a token sees.
+static void latent_segment_task(void *context, int task, int thread) {
+    const LatentPlan *plan = context;
+    const Operands *op = &plan->op;
+    const Latent *w = op->weights;
+    const int width = partial_width(w);
+    const int t = plan->first_token + task / plan->most_segments;
+    const int start = task % plan->most_segments * SEGMENT_TOKENS;
+    const int seen = MIN(op->cpu->batch->tokens[t].position + 1, most_seen(w));
+    if (start >= seen) return;
+
+    Scorer s = {
+        .batch = op->cpu->batch, .token = t, .heads = w->heads, .cache = w->cache, .width = latent_width(w)};
+    if (w->indexer.top_k) s.positions = plan->positions + (size_t)t * w->indexer.top_k;
+    open_scorer(&s, &op->cpu->scratch[thread], plan->size, row_of(op->in, t), w->scale);
+
+    // The first chunk's partials start the totals, which take in each later one's.
+    float *totals = plan->results + task * plan->size;
+    for (int first = start; first < MIN(start + SEGMENT_TOKENS, seen); first += CHUNK_ROWS) {
+        const int n = MIN(CHUNK_ROWS, seen - first);
+        score_chunk(&s, first, n);
+        attend_chunk(first == start ? totals : s.spare, &s, n, width);
+        for (int h = 0; first > start && h < w->heads; h++)
+            merge_partial(totals + h * width, s.spare + h * width, width);
+    }
+}
+
+// Merges a token's segments in order, and completes the softmax.
+static void latent_token_task(void *context, int i, int thread) {
+    (void)thread;
+    const LatentPlan *plan = context;
+    const Latent *w = plan->op.weights;
+    const int width = partial_width(w);
+    const int t = plan->first_token + i;
+    const int seen = MIN(plan->op.cpu->batch->tokens[t].position + 1, most_seen(w));
+
+    for (int h = 0; h < w->heads; h++) {
+        float *total = plan->results + (size_t)i * plan->most_segments * plan->size + h * width;
+        for (int s = 1; s < CEIL_DIV(seen, SEGMENT_TOKENS); s++)
+            merge_partial(total, total + s * plan->size, width);
+
+        float *out = row_of(plan->op.out, t) + h * w->rank;
+        const float inverse = 1 / total[width - SUM_FROM_END];
+        for (int d = 0; d < w->rank; d++) out[d] = total[d] * inverse;
+    }
+}
+
+static void cpu_attend_latent(Backend *b, Rows out, Rows absorbed, const int *positions, const Latent *w) {
+    LatentPlan plan = {
+        .op = {.cpu = (Cpu *)b, .out = out, .in = absorbed, .weights = w},
+        .positions = (int *)positions,
+        .size = (size_t)w->heads * partial_width(w),
+    };
+    run_segments(&plan, most_seen(w), latent_segment_task, latent_token_task);
+}
+
+// ---- 11. The backend --------------------------------------------------------
 // Its memory is the host's, so there is little to do but load, and list the operations.
 
 static bool cpu_load(Backend *b, Matrix *w, bool int8, Error *error) {
@@ -2322,10 +2770,19 @@ Backend *cpu_open(int threads) {
         .attend = cpu_attend,
         .matmul_gated = cpu_matmul_gated,
         .summarize = cpu_summarize,
+
+        .add_norm = cpu_add_norm,
+        .scale = cpu_scale,
+        .clear = cpu_clear,
+        .gate = cpu_gate,
         .route = cpu_route,
         .experts = cpu_experts,
         .convolve = cpu_convolve,
         .delta_rule = cpu_delta_rule,
+        .matmul_heads = cpu_matmul_heads,
+        .store_latent = cpu_store_latent,
+        .choose_positions = cpu_choose_positions,
+        .attend_latent = cpu_attend_latent,
     };
     snprintf(cpu->backend.name, sizeof cpu->backend.name, "CPU (%s, %d thread%s)", SIMD_NAME, threads,
              threads > 1 ? "s" : "");

@@ -1396,14 +1396,14 @@ static void gpu_matmul(Backend *b, Rows out, Rows in, const Linear *w) {
     run_linear((Gpu *)b, out, in, w, EPILOGUE, SILU);
 }
 
-static void gpu_matmul_gated(Backend *b, Rows out, Rows in, const Linear *w, Activation activation) {
+static void gpu_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
     Gpu *g = (Gpu *)b;
-    if (w->part[0].type != w->part[1].type) {
+    if (w->gate_up.part[0].type != w->gate_up.part[1].type) {
         error_set(&g->fault,
                   "on a GPU an MLP's gate and up matrices must both be FP8, both packed, or neither");
         return;
     }
-    run_linear(g, out, in, w, GATE, activation);
+    run_linear(g, out, in, &w->gate_up, GATE, w->activation);
 }
 
 // ---- 6. FP8 x FP8 -----------------------------------------------------------
@@ -2157,7 +2157,7 @@ static ExpertLists lists_for(const Gpu *g, const Router *w) {
 // A tile that holds twice the average list. The host cannot see the experts' table, so if any matrix on the
 // card is packed, these may be.
 static int tile_for_experts(const Gpu *g, int tokens, const Router *w) {
-    int twice_average = 2 * tokens * n_selected(w) / n_scores(w);
+    int twice_average = 2 * tokens * n_selected(w) / n_mlps(w);
     int wanted = MIN(tokens, twice_average);
     return g->largest_brick ? packed_tile_for(wanted) : tile_for(wanted);
 }
@@ -2181,7 +2181,7 @@ static void gpu_experts(Backend *b, Rows x, Rows in, const Candidate *choices, c
     // The grid must have room for the most groups that there can be. Each list may end in a short one.
     int size = tile_for_experts(g, x.count, &w->router);
     Tile t = tile_of(size);
-    int groups = MIN(rows, n_scores(&w->router) + rows / t.tokens);
+    int groups = MIN(rows, n_mlps(&w->router) + rows / t.tokens);
 
     // If the input is to be rotated, it goes where the outputs will later be.
     bool may_rotate = !g->input_scales.empty();

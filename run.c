@@ -10,7 +10,8 @@
  *         x += MLP(RMSNorm(x))          what it makes of that, on its own
  *     logits = output RMSNorm(x)
  *
- * That is Llama. Other families put a mixture of experts in the MLP's place, or DeltaNet in attention's.
+ * That is Llama. Other families put a mixture of experts in the MLP's place, or DeltaNet or latent attention
+ * in attention's, or add a norm here and a scale there. Each such difference is an `if` that Llama passes by.
  *
  * The pass is written once, in terms of a Backend's operations. The second half of this file is one such
  * backend, which `--device plain` runs: one thread, one value at a time. cpu.c and cuda.cu compute the same
@@ -18,14 +19,17 @@
  * load/model.h the Model that holds them. In equations, A' is A transposed, and * works channel by channel.
  *
  *   1. The forward pass
- *   2. Other kinds of layer     experts, DeltaNet, the MTP head. A first reading can skip these
+ *   2. Other families           experts, DeltaNet, latent attention, the MTP head. A first reading can skip
+ * these
  *   3. Running a step
  *   4. Embeddings, norms and matrix products
  *   5. Attention                RoPE, the paged KV cache, the softmax
  *   6. SwiGLU and the logits
- *   7. Experts                  for part 2
- *   8. DeltaNet                 for part 2
- *   9. The plain backend */
+ *   7. Small operations         for part 2, as are the next three
+ *   8. Experts
+ *   9. DeltaNet
+ *  10. Latent attention         and its indexer
+ *  11. The plain backend */
 #include <stdlib.h>
 
 #include "lib/threads.h"
@@ -42,8 +46,15 @@ static Rows shaped(Rows room, int count, int width) {
 }
 
 // A branch of a layer ends by projecting its result to C channels and adding that to the residual stream.
-static void add_to_residual(Backend *b, const RunState *s, Rows result, const Linear *projection) {
-    b->matmul_add(b, s->x, result, projection);
+static void add_to_residual(Backend *b, const RunState *s, Rows result, const Linear *projection, Norm norm) {
+    if (!norm.weight) {
+        b->matmul_add(b, s->x, result, projection);
+        return;
+    }
+
+    // Some families norm it first, so that no branch can swamp the stream.
+    b->matmul(b, s->branch, result, projection);
+    b->add_norm(b, s->x, s->branch, &norm);
 }
 
 // x += Wout softmax(scale q k') v
@@ -60,18 +71,22 @@ static void attention(Backend *b, const RunState *s, const Attention *w) {
 
     // Each query takes an average of its sequence's values, weighted by how well their keys match it.
     b->attend(b, heads, qkv, w);
-    add_to_residual(b, s, heads, &w->out);
+    add_to_residual(b, s, heads, &w->out, w->out_norm);
 }
 
 // x += Wdown (silu(Wgate h) * Wup h), where h is the normed x. This is SwiGLU, and holds most of the weights.
 static void mlp(Backend *b, const RunState *s, const Mlp *w) {
     Rows intermediate = shaped(s->intermediate, s->x.count, w->intermediate_size);  // (T, I)
-    b->matmul_gated(b, intermediate, s->normed, &w->gate_up, w->activation);
-    add_to_residual(b, s, intermediate, &w->down);
+    b->matmul_gated(b, intermediate, s->normed, w);
+    add_to_residual(b, s, intermediate, &w->down, w->out_norm);
 }
 
-static void experts(Backend *b, const RunState *s, const Experts *w);     // part 2
-static void delta_net(Backend *b, const RunState *s, const DeltaNet *w);  // part 2
+// Part 2 has these.
+static void delta_net(Backend *b, const RunState *s, const DeltaNet *w);
+static void latent_attention(Backend *b, const RunState *s, const Latent *w);
+static void sparse_feed_forward(Backend *b, const RunState *s, const Layer *w);
+static void adjust_layer(Backend *b, const RunState *s, const Layer *w);
+static void adjust_embedding(const Model *m);
 
 // Each branch reads a normed copy of x. The stream itself is never normed, only added to.
 static void layer(Backend *b, const RunState *s, const Layer *w) {
@@ -79,6 +94,8 @@ static void layer(Backend *b, const RunState *s, const Layer *w) {
     b->norm(b, s->normed, s->x, &w->mixer_norm, SAME_ROWS);
     if (w->recurrent) {
         delta_net(b, s, &w->delta_net);
+    } else if (w->compressed) {
+        latent_attention(b, s, &w->latent);
     } else {
         attention(b, s, &w->attention);
     }
@@ -86,10 +103,11 @@ static void layer(Backend *b, const RunState *s, const Layer *w) {
     // Then work on each token alone.
     b->norm(b, s->normed, s->x, &w->feed_forward_norm, SAME_ROWS);
     if (w->sparse) {
-        experts(b, s, &w->experts);
+        sparse_feed_forward(b, s, w);
     } else {
         mlp(b, s, &w->mlp);
     }
+    adjust_layer(b, s, w);  // which in most families is nothing
 }
 
 // logits = Woutput RMSNorm(x)
@@ -102,6 +120,7 @@ static void predict(const Model *m, const Norm *final_norm) {
     if (s->logits.count == 0) return;
     b->norm(b, s->chosen, s->x, final_norm, OUTPUT_ROWS);  // (outputs, C)
     b->matmul(b, s->logits, s->chosen, &m->output);        // (outputs, V)
+    if (m->logit_scale) b->scale(b, s->logits, m->logit_scale, m->logit_cap);
     b->summarize(b, s->logits);
 }
 
@@ -109,22 +128,53 @@ static void forward(void *model) {
     const Model *m = model;
     Backend *b = m->backend;
 
-    if (!m->previous) b->embed(b, m->state.x, &m->embedding);  // (T, C). For `previous`, see part 3
+    if (!m->previous) {                          // see part 3
+        b->embed(b, m->state.x, &m->embedding);  // (T, C)
+        adjust_embedding(m);                     // which in most families is nothing
+    }
     for (int i = 0; i < m->n_layers; i++) layer(b, &m->state, &m->layers[i]);
     predict(m, &m->final_norm);
 }
 
-// ---- 2. Other kinds of layer ------------------------------------------------
+// ---- 2. Other families ------------------------------------------------------
 
 // A mixture of experts has many small MLPs, and a router that sends each token to a few. So the model can
 // hold far more weights than one token has to read.
 //
 //     x += the sum, over the chosen e, of weight[e] MLP_e(h)
-static void experts(Backend *b, const RunState *s, const Experts *w) {
-    Rows scores = shaped(s->scores, s->x.count, n_scores(&w->router));  // (T, E)
-    b->matmul(b, scores, s->normed, &w->router.scores);
-    b->route(b, s->selected, scores, &w->router);  // (T, K) pairs of an expert and its weight
-    b->experts(b, s->x, s->normed, s->selected, w);
+static void choose_experts(Backend *b, const RunState *s, const Router *w) {
+    Rows scores = shaped(s->scores, s->x.count, n_scores(w));  // (T, E)
+    b->matmul(b, scores, s->normed, &w->scores);
+    b->route(b, s->selected, scores, w);  // (T, K) pairs of an expert and its weight
+}
+
+// Gemma keeps the MLP beside its experts, and norms all that goes into either or comes out:
+//
+//     x += RMSNorm(RMSNorm(MLP(h)) + RMSNorm(experts(RMSNorm(x))))
+static void mlp_beside_experts(Backend *b, const RunState *s, const Layer *w) {
+    Rows intermediate = shaped(s->intermediate, s->x.count, w->mlp.intermediate_size);  // (T, I)
+    b->matmul_gated(b, intermediate, s->normed, &w->mlp);
+    b->matmul(b, s->branch, intermediate, &w->mlp.down);
+    b->norm(b, s->sum, s->branch, &w->beside.mlp_out, SAME_ROWS);
+
+    // The router and the experts each have their own view of x.
+    b->norm(b, s->normed, s->x, &w->beside.router, SAME_ROWS);
+    choose_experts(b, s, &w->experts.router);
+    b->norm(b, s->normed, s->x, &w->beside.experts_in, SAME_ROWS);
+    b->clear(b, s->branch);
+    b->experts(b, s->branch, s->normed, s->selected, &w->experts);
+    b->add_norm(b, s->sum, s->branch, &w->beside.experts_out);
+
+    b->add_norm(b, s->x, s->sum, &w->mlp.out_norm);
+}
+
+static void sparse_feed_forward(Backend *b, const RunState *s, const Layer *w) {
+    if (w->mlp.intermediate_size) {
+        mlp_beside_experts(b, s, w);
+        return;
+    }
+    choose_experts(b, s, &w->experts.router);
+    b->experts(b, s->x, s->normed, s->selected, &w->experts);
 }
 
 // Attention's cache grows with each token. DeltaNet keeps in its place one matrix for each head, which maps
@@ -138,7 +188,89 @@ static void delta_net(Backend *b, const RunState *s, const DeltaNet *w) {
     b->matmul(b, projected, s->normed, &w->in);    // q, k and v; the gate z; and a and b, which set the rates
     b->convolve(b, mixed, projected, w);           // each channel of q, k and v sees its last few values
     b->delta_rule(b, gated, mixed, projected, w);  // update the matrices, and ask them q
-    add_to_residual(b, s, gated, &w->out);
+    add_to_residual(b, s, gated, &w->out, (Norm){0});
+}
+
+// Latent attention caches one short vector c for each token, the latent, and not every head's key and value.
+// Those would be K c and V c, with matrices for each head. But they need never be made, since
+//
+//     q . (K c) = (K'q) . c        and        the sum of share * (V c) = V (the sum of share * c)
+//
+// So K is absorbed into the query, all heads attend to c itself, and V is applied once, at the end. RoPE
+// could not pass through K. It has a few channels of its own, which follow c in the cache.
+static void latent_attention(Backend *b, const RunState *s, const Latent *w) {
+    int T = s->x.count;
+    int H = w->heads;
+    Rows q = shaped(s->q, T, H * (w->plain_size + w->rotated));   // (T, H, n + r)
+    Rows kv = shaped(s->kv, T, latent_width(w));                  // (T, R + r)
+    Rows absorbed = shaped(s->absorbed, T, H * latent_width(w));  // (T, H, R + r)
+    Rows gathered = shaped(s->gathered, T, H * w->rank);          // (T, H, R)
+    Rows heads = shaped(s->heads, T, H * w->value_size);          // (T, H, Dv)
+
+    // The queries too may come by way of a short vector, which saves weights.
+    Rows source = s->normed;
+    if (w->q_rank) {
+        Rows low_q = shaped(s->low_q, T, w->q_rank);  // (T, Q)
+        source = shaped(s->normed_q, T, w->q_rank);
+        b->matmul(b, low_q, s->normed, &w->q_down);
+        b->norm(b, source, low_q, &w->q_norm, SAME_ROWS);
+    }
+    b->matmul(b, q, source, &w->q_up);
+    b->matmul(b, kv, s->normed, &w->kv_down);
+
+    // An indexer picks the positions that are worth reading, so that attention's cost stops growing.
+    const Indexer *indexer = &w->indexer;
+    if (indexer->top_k && !indexer->reuses) {
+        Rows index_q = shaped(s->index_q, T, indexer->heads * indexer->head_size);  // (T, Hi, Di)
+        Rows index_k = shaped(s->index_k, T, indexer->head_size + indexer->heads);  // (T, Di + Hi)
+        b->matmul(b, index_q, source, &indexer->q);
+        b->matmul(b, index_k, s->normed, &indexer->key_and_weights);
+        b->choose_positions(b, s->positions, index_q, index_k, w);
+    }
+
+    b->matmul_heads(b, absorbed, q, &w->key_up, H);
+    b->store_latent(b, absorbed, q, kv, w);
+    b->attend_latent(b, gathered, absorbed, s->positions, w);
+    b->matmul_heads(b, heads, gathered, &w->value_up, H);
+    add_to_residual(b, s, heads, &w->out, (Norm){0});
+}
+
+// Some families norm or scale the embedding. The small Gemmas then make one more for each of their L layers,
+// mostly from a table. That is many weights, of which a token reads only one row.
+//
+//     embedded = (sqrt(P) table[token] + RMSNorm(Wprojection x)) / sqrt(2)
+static void adjust_embedding(const Model *m) {
+    Backend *b = m->backend;
+    const RunState *s = &m->state;
+    if (m->embedding_norm.weight) b->norm(b, s->x, s->x, &m->embedding_norm, SAME_ROWS);
+    if (m->embedding_scale) b->scale(b, s->x, m->embedding_scale, 0);
+
+    const LayerEmbedding *w = &m->layer_embedding;
+    if (!w->size) return;
+    int T = s->x.count;
+    int L = m->n_layers;
+    int P = w->size;
+    Rows embedded = shaped(s->embedded, T, L * P);
+
+    b->embed(b, embedded, &w->table);
+    b->scale(b, embedded, sqrtf(P), 0);
+    b->matmul(b, shaped(s->reprojected, T, L * P), s->x, &w->projection);
+    b->add_norm(b, shaped(embedded, T * L, P), shaped(s->reprojected, T * L, P), &w->norm);
+    b->scale(b, embedded, sqrtf(0.5f), 0);
+}
+
+// Such a layer takes in its own embedding through a gate. And some layers end by scaling the whole stream.
+//
+//     x += RMSNorm(Wout (activation(Wgate x) * this layer's part of `embedded`))
+static void adjust_layer(Backend *b, const RunState *s, const Layer *w) {
+    const LayerInput *input = &w->input;
+    if (input->size) {
+        Rows gate = shaped(s->input_gate, s->x.count, input->size);  // (T, P)
+        b->matmul(b, gate, s->x, &input->gate);
+        b->gate(b, gate, s->embedded, input->column, input->activation);
+        add_to_residual(b, s, gate, &input->out, input->out_norm);
+    }
+    if (w->residual_scale) b->scale(b, s->x, w->residual_scale, 0);
 }
 
 // The multi-token prediction (MTP) head guesses the token after next, at the cost of one layer and not all.
@@ -182,7 +314,7 @@ static void find_rotations(float *table, const Rope *rope, const Batch *batch) {
 
 static bool run_pass(Summary *out, Model *m, Batch batch, void (*pass)(void *), Error *error) {
     RunState *s = &m->state;
-    s->x.count = s->normed.count = s->final.count = batch.n_tokens;
+    s->x.count = s->normed.count = s->final.count = s->branch.count = s->sum.count = batch.n_tokens;
     s->chosen.count = s->logits.count = batch.n_outputs;
 
     for (int i = 0; i < m->n_ropes; i++) {
@@ -344,43 +476,54 @@ static size_t place_in_cache(const Attention *w, const Span *span, int position,
 
 // RoPE takes channels i and i + rotated / 2 as a point in a plane, and turns it. A dot product depends only
 // on the angle between its two vectors. So after this, q.k depends on how far apart two tokens are, and not
-// on where they are.
+// on where they are. A few families pair neighbouring channels instead.
 //
 //     (x, y) = (x cos - y sin, y cos + x sin)        rotation: (rotated), the cosines and then the sines
-static void rotate(float *head, const float *rotation, int rotated) {
+static void rotate(float *head, const float *rotation, int rotated, bool neighbours) {
     int pairs = rotated / 2;
     for (int i = 0; i < pairs; i++) {
+        int first = neighbours ? 2 * i : i;
+        int second = neighbours ? 2 * i + 1 : pairs + i;
         double cosine = rotation[i];
         double sine = rotation[pairs + i];
-        double x = head[i];
-        double y = head[pairs + i];
-        head[i] = x * cosine - y * sine;
-        head[pairs + i] = y * cosine + x * sine;
+        double x = head[first];
+        double y = head[second];
+        head[first] = x * cosine - y * sine;
+        head[second] = y * cosine + x * sine;
     }
+}
+
+static const float *rotation_of(const Batch *batch, int t, int rope_offset, int rotated) {
+    const float *table = batch->rotations + (size_t)batch->n_tokens * rope_offset;  // (T, rotated)
+    return table + (size_t)t * rotated;
 }
 
 static void plain_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
     const Batch *batch = batch_of(b);
-    const float *table = batch->rotations + (size_t)batch->n_tokens * w->rope_offset;  // (T, rotated)
     int D = w->head_size;
 
     for (int t = 0; t < qkv.count; t++) {
         const Token *token = &batch->tokens[t];
-        const float *rotation = table + (size_t)t * w->rotated;
+        const float *rotation = rotation_of(batch, t, w->rope_offset, w->rotated);
 
-        // The queries are turned where they lie. Some families norm each head first.
+        // The queries are turned where they lie. Some families norm each head first. And one lengthens them
+        // far into a text, where the softmax would otherwise be spread thin.
+        int periods = w->growth ? token->position / w->growth_period : 0;
         for (int h = 0; h < w->heads; h++) {
             float *q = query_head(qkv, w, t, h);
             if (w->q_norm.weight) rms_norm(q, q, D, &w->q_norm);
-            rotate(q, rotation, w->rotated);
+            rotate(q, rotation, w->rotated, false);
+            for (int d = 0; d < D; d++) q[d] *= 1 + w->growth * log(1 + periods);
         }
+        if (w->borrows) continue;
 
         // The keys are turned alike, and go into the cache with the values, as 16-bit floats.
         for (int g = 0; g < w->kv_heads; g++) {
             float *k = query_head(qkv, w, t, w->heads) + g * D;  // they begin where query head H would
-            const float *v = k + w->kv_heads * D;
+            float *v = k + w->kv_heads * D;
             if (w->k_norm.weight) rms_norm(k, k, D, &w->k_norm);
-            rotate(k, rotation, w->rotated);
+            if (w->v_norm.weight) rms_norm(v, v, D, &w->v_norm);
+            rotate(k, rotation, w->rotated, false);
 
             size_t place = place_in_cache(w, &batch->spans[token->span], token->position, g);
             for (int d = 0; d < D; d++) {
@@ -403,12 +546,19 @@ static double log_sum_exp(const float *x, int n) {
 
 static double sigmoid(double x) { return 1 / (1 + exp(-x)); }
 
-// One query, at `position`, against head g of its sequence's cache:
+static double dot_with_cached(const float *q, const uint16_t *cached, int n) {
+    double sum = 0;
+    for (int i = 0; i < n; i++) sum += (double)q[i] * from_f16(cached[i]);
+    return sum;
+}
+
+// Query head h, at `position`, against its group's head of the sequence's cache:
 //
 //     out = the sum, over the positions p that it sees, of softmax(scale q.k)[p] v[p]        out, q (D)
 static void attend_head(float *out, const float *q, const Attention *w, const Span *span, int position,
-                        int g) {
+                        int h) {
     int D = w->head_size;
+    int g = h / (w->heads / w->kv_heads);
 
     // The causal mask: a token sees itself and the past, or with a sliding window just the recent past. Later
     // tokens of this step are in the cache already, and are left out.
@@ -416,16 +566,17 @@ static void attend_head(float *out, const float *q, const Attention *w, const Sp
     int n = position + 1 - first;
 
     // Score each key. This walk over the past is the one cost that grows with a reply.
-    float *scores = allocate(n, sizeof *scores);
+    float *scores = allocate(n + 1, sizeof *scores);
     for (int i = 0; i < n; i++) {
         const uint16_t *k = w->keys + place_in_cache(w, span, first + i, g);
-        double score = 0;
-        for (int d = 0; d < D; d++) score += (double)q[d] * from_f16(k[d]);
-        scores[i] = score * w->scale;
+        scores[i] = w->scale * dot_with_cached(q, k, D);
     }
 
+    // A sink is one more score, with no value. It takes the share of a head that finds nothing to look at.
+    scores[n] = w->sinks ? w->sinks[h] : -INFINITY;
+
     // The softmax turns the scores into shares that sum to 1. Add up the values in those shares.
-    double log_sum = log_sum_exp(scores, n);
+    double log_sum = log_sum_exp(scores, n + 1);
     double *sums = allocate(D, sizeof *sums);
     for (int i = 0; i < n; i++) {
         const uint16_t *v = w->values + place_in_cache(w, span, first + i, g);
@@ -433,22 +584,20 @@ static void attend_head(float *out, const float *q, const Attention *w, const Sp
         for (int d = 0; d < D; d++) sums[d] += share * from_f16(v[d]);
     }
 
-    // A gated head can shut its own output. Its gate follows the query.
-    for (int d = 0; d < D; d++) out[d] = w->gated ? sums[d] * sigmoid(q[D + d]) : sums[d];
+    // A gated head can shut its own output.
+    for (int d = 0; d < D; d++) out[d] = w->gated ? sums[d] * sigmoid(q[gate_offset(w) + d]) : sums[d];
     free(scores);
     free(sums);
 }
 
 static void plain_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
     const Batch *batch = batch_of(b);
-    int group = w->heads / w->kv_heads;  // the query heads that share a head of keys and values
-
     for (int t = 0; t < out.count; t++) {
         const Token *token = &batch->tokens[t];
         const Span *span = &batch->spans[token->span];
         for (int h = 0; h < w->heads; h++) {
             const float *q = query_head(qkv, w, t, h);
-            attend_head(row(out, t) + h * w->head_size, q, w, span, token->position, h / group);
+            attend_head(row(out, t) + h * w->head_size, q, w, span, token->position, h);
         }
     }
 }
@@ -458,19 +607,32 @@ static void plain_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
 // Both are smooth forms of max(0, x).
 static double silu(double x) { return x * sigmoid(x); }
 static double gelu(double x) { return x / 2 * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))); }
+static double activate(double x, Activation activation) { return activation == GELU ? gelu(x) : silu(x); }
+
+// One family limits both numbers, which keeps their product within what a few bits can follow.
+static double clamped(double gate, double up, const Mlp *w) {
+    if (gate > w->limit) gate = w->limit;
+    if (fabs(up) > w->limit) up = copysign(w->limit, up);
+    return gate * sigmoid(w->sharpness * gate) * (up + 1);
+}
 
 // out = activation(Wgate in) * (Wup in)        out (T, I), in (T, C)
-static void plain_matmul_gated(Backend *b, Rows out, Rows in, const Linear *gate_up, Activation activation) {
+static void plain_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
     int I = out.width;
     Rows both = new_rows(out.count, 2 * I);
-    plain_matmul(b, both, in, gate_up);
+    plain_matmul(b, both, in, &w->gate_up);
 
     // Channel by channel, the gate decides how much of `up` passes.
     for (int t = 0; t < out.count; t++) {
         const float *gate = row(both, t);
         const float *up = gate + I;
-        for (int i = 0; i < I; i++)
-            row(out, t)[i] = (activation == SILU ? silu(gate[i]) : gelu(gate[i])) * up[i];
+        for (int i = 0; i < I; i++) {
+            if (w->activation == CLAMPED) {
+                row(out, t)[i] = clamped(gate[i], up[i], w);
+            } else {
+                row(out, t)[i] = activate(gate[i], w->activation) * up[i];
+            }
+        }
     }
     free(both.data);
 }
@@ -508,26 +670,99 @@ static void plain_summarize(Backend *b, Rows logits) {
     }
 }
 
-// ---- 7. Experts -------------------------------------------------------------
+// ---- 7. Small operations ----------------------------------------------------
 
-// selected[t] = the top k of softmax(scores[t])        selected (T, K), scores (T, E)
+static void plain_add_norm(Backend *b, Rows x, Rows in, const Norm *w) {
+    (void)b;
+    Rows normed = new_rows(1, x.width);
+    for (int t = 0; t < x.count; t++) {
+        rms_norm(row(normed, 0), row(in, t), x.width, w);
+        for (int c = 0; c < x.width; c++) row(x, t)[c] += row(normed, 0)[c];
+    }
+    free(normed.data);
+}
+
+// A soft cap leaves small values as they are, and bends large ones so that none passes the cap.
+static void plain_scale(Backend *b, Rows x, float factor, float cap) {
+    (void)b;
+    for (float *at = row(x, 0); at < row(x, x.count); at++) {
+        *at *= factor;
+        if (cap) *at = cap * tanh((double)*at / cap);
+    }
+}
+
+static void plain_clear(Backend *b, Rows x) {
+    (void)b;
+    memset(x.data, 0, sizeof(float) * x.count * x.width);
+}
+
+static void plain_gate(Backend *b, Rows x, Rows factors, int column, Activation activation) {
+    (void)b;
+    for (int t = 0; t < x.count; t++)
+        for (int c = 0; c < x.width; c++)
+            row(x, t)[c] = activate(row(x, t)[c], activation) * row(factors, t)[column + c];
+}
+
+// ---- 8. Experts -------------------------------------------------------------
+
+// The top k scores. An expert's weight is its share of the softmax over all E.
+static void choose_by_softmax(Candidate *chosen, const float *scores, const Router *w) {
+    find_best(chosen, w->top_k, scores, w->n_experts);
+    double log_sum = log_sum_exp(scores, w->n_experts);
+    for (int i = 0; i < w->top_k; i++) chosen[i].value = exp(chosen[i].value - log_sum);
+}
+
+// An expert's weight is the sigmoid of its score. Training spreads the load by a bias for each expert, which
+// counts only in the choice. And since groups of experts lay on different machines, a token keeps to a few.
+static void choose_by_sigmoid(Candidate *chosen, const float *scores, const Router *w) {
+    int E = w->n_experts;
+    int size = E / w->n_groups;
+    float *merits = allocate(E, sizeof *merits);
+    for (int e = 0; e < E; e++) merits[e] = (float)sigmoid(scores[e]) + w->choice_bias[e];
+
+    // A group is as good as its best two together. Rank the groups, and rule out all but the first few.
+    float *sums = allocate(w->n_groups, sizeof *sums);
+    Candidate *ranked = allocate(w->n_groups, sizeof *ranked);
+    for (int g = 0; g < w->n_groups; g++) {
+        Candidate best[2];
+        find_best(best, 2, merits + g * size, size);
+        sums[g] = best[0].value + best[1].value;
+    }
+    find_best(ranked, w->n_groups, sums, w->n_groups);
+    for (int i = w->top_groups; i < w->n_groups; i++)
+        for (int j = 0; j < size; j++) merits[ranked[i].id * size + j] = -INFINITY;
+
+    find_best(chosen, w->top_k, merits, E);
+    for (int i = 0; i < w->top_k; i++) chosen[i].value = sigmoid(scores[chosen[i].id]);
+    free(merits);
+    free(sums);
+    free(ranked);
+}
+
+// selected[t] = the k experts that scores[t] favours, and their weights        selected (T, K), scores (T, E)
 static void plain_route(Backend *b, Candidate *selected, Rows scores, const Router *w) {
     (void)b;
     int E = w->n_experts;
     for (int t = 0; t < scores.count; t++) {
         const float *score = row(scores, t);
         Candidate *chosen = selected + t * n_selected(w);
-        find_best(chosen, w->top_k, score, E);
+        if (w->by_sigmoid) {
+            choose_by_sigmoid(chosen, score, w);
+        } else {
+            choose_by_softmax(chosen, score, w);
+        }
 
-        // An expert's weight is its share of all E, or in some families its share of those that were chosen.
-        double log_sum = log_sum_exp(score, E);
-        double total = 0;
-        for (int i = 0; i < w->top_k; i++) total += exp(chosen[i].value - log_sum);
-        if (!w->normalize) total = 1;
-        for (int i = 0; i < w->top_k; i++) chosen[i].value = exp(chosen[i].value - log_sum) / total;
+        // Most families make the chosen weights sum to 1, and some then scale them. The 1e-20 is for 0 / 0.
+        double total = 1e-20;
+        for (int i = 0; i < w->top_k; i++) total += chosen[i].value;
+        for (int i = 0; i < w->top_k; i++) {
+            if (w->normalize) chosen[i].value /= total;
+            if (w->gains) chosen[i].value *= w->gains[chosen[i].id];
+        }
 
-        // A shared expert does not compete. Every token uses it, through a gate of its own.
-        if (w->has_shared) chosen[w->top_k] = (Candidate){.id = E, .value = sigmoid(score[E])};
+        // A shared expert does not compete. Every token uses it, whole or through a gate of its own.
+        if (w->has_shared)
+            chosen[w->top_k] = (Candidate){.id = E, .value = w->by_sigmoid ? 1 : sigmoid(score[E])};
     }
 }
 
@@ -544,7 +779,7 @@ static void plain_experts(Backend *b, Rows x, Rows in, const Candidate *selected
 
             // An expert is an ordinary MLP.
             Rows intermediate = new_rows(1, expert->down.part[0].cols);
-            plain_matmul_gated(b, intermediate, token, &expert->gate_up, expert->activation);
+            plain_matmul_gated(b, intermediate, token, expert);
             plain_matmul(b, result, intermediate, &expert->down);
             free(intermediate.data);
 
@@ -554,7 +789,7 @@ static void plain_experts(Backend *b, Rows x, Rows in, const Candidate *selected
     free(result.data);
 }
 
-// ---- 8. DeltaNet ------------------------------------------------------------
+// ---- 9. DeltaNet ------------------------------------------------------------
 // Both operations carry a state from token to token. It cannot be wound back, as a KV cache can. So a span
 // starts from a copy of one slot, and saves into others wherever the engine may later want to resume.
 
@@ -665,7 +900,140 @@ static void plain_delta_rule(Backend *b, Rows out, Rows mixed, Rows projected, c
     }
 }
 
-// ---- 9. The plain backend ---------------------------------------------------
+// ---- 10. Latent attention ---------------------------------------------------
+
+// out[t][h][r] = W[h][r] . in[t][h]        W (H, rows, cols). A head of `out` or `in` may be longer
+static void plain_matmul_heads(Backend *b, Rows out, Rows in, const Matrix *w, int heads) {
+    (void)b;
+    int rows = w->rows / heads;
+    float *weights = allocate(w->cols, sizeof *weights);
+    for (int h = 0; h < heads; h++) {
+        for (int r = 0; r < rows; r++) {
+            read_weights(weights, w, h * rows + r);
+            for (int t = 0; t < out.count; t++)
+                row(out, t)[h * (out.width / heads) + r] =
+                    dot(weights, row(in, t) + h * (in.width / heads), w->cols);
+        }
+    }
+    free(weights);
+}
+
+// These caches have no heads. A position is one row, of (pages, PAGE_TOKENS, width).
+static uint16_t *cached_row(uint16_t *cache, int width, const Span *span, int position) {
+    size_t page = span->pages[position / PAGE_TOKENS];
+    return cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * width;
+}
+
+static void plain_store_latent(Backend *b, Rows absorbed, Rows q, Rows kv, const Latent *w) {
+    const Batch *batch = batch_of(b);
+    int R = w->rank;
+    int r = w->rotated;
+
+    for (int t = 0; t < kv.count; t++) {
+        const Token *token = &batch->tokens[t];
+        const float *rotation = rotation_of(batch, t, w->rope_offset, r);
+
+        // An absorbed query has K'q already. Its last r channels are the query's own, turned.
+        for (int h = 0; h < w->heads; h++) {
+            float *end = row(absorbed, t) + h * (R + r) + R;
+            memcpy(end, row(q, t) + h * (w->plain_size + r) + w->plain_size, r * sizeof *end);
+            rotate(end, rotation, r, w->neighbours);
+        }
+
+        // They will meet r channels that all heads share, which follow the latent.
+        float *latent = row(kv, t);
+        rms_norm(latent, latent, R, &w->kv_norm);
+        rotate(latent + R, rotation, r, w->neighbours);
+        uint16_t *cached = cached_row(w->cache, R + r, &batch->spans[token->span], token->position);
+        for (int i = 0; i < R + r; i++) cached[i] = to_f16(latent[i]);
+    }
+}
+
+// LayerNorm is RMSNorm of what is left when the mean is taken away, plus a bias.
+static void layer_norm(float *x, int n, const float *weight, const float *bias) {
+    double mean = 0;
+    for (int i = 0; i < n; i++) mean += (double)x[i] / n;
+    for (int i = 0; i < n; i++) x[i] -= mean;
+    rms_norm(x, x, n, &(Norm){.weight = weight, .epsilon = 1e-6f});
+    for (int i = 0; i < n; i++) x[i] += bias[i];
+}
+
+// The indexer still looks at the whole past, but at one short key for each position, and at no values:
+//
+//     score[p] = the sum, over its heads j, of weight[j] max(0, q[j] . key[p])
+static void plain_choose_positions(Backend *b, int *positions, Rows q, Rows k, const Latent *w) {
+    const Batch *batch = batch_of(b);
+    const Indexer *indexer = &w->indexer;
+    int Di = indexer->head_size;
+
+    for (int t = 0; t < q.count; t++) {
+        const Token *token = &batch->tokens[t];
+        const Span *span = &batch->spans[token->span];
+        const float *rotation = rotation_of(batch, t, w->rope_offset, w->rotated);
+        float *key = row(k, t);           // (Di)
+        const float *weights = key + Di;  // (Hi)
+
+        // The token's own key joins the cache.
+        layer_norm(key, Di, indexer->k_weight, indexer->k_bias);
+        rotate(key, rotation, w->rotated, indexer->neighbours);
+        for (int d = 0; d < Di; d++) cached_row(indexer->keys, Di, span, token->position)[d] = to_f16(key[d]);
+
+        // Score each position up to its own.
+        int n = token->position + 1;
+        float *scores = allocate(n, sizeof *scores);
+        for (int j = 0; j < indexer->heads; j++) {
+            float *query = row(q, t) + j * Di;
+            rotate(query, rotation, w->rotated, indexer->neighbours);
+            for (int p = 0; p < n; p++)
+                scores[p] +=
+                    weights[j] * fmax(0, dot_with_cached(query, cached_row(indexer->keys, Di, span, p), Di));
+        }
+
+        // Keep the best.
+        int kept = MIN(n, indexer->top_k);
+        Candidate *best = allocate(kept, sizeof *best);
+        find_best(best, kept, scores, n);
+        for (int i = 0; i < kept; i++) positions[(size_t)t * indexer->top_k + i] = best[i].id;
+        free(scores);
+        free(best);
+    }
+}
+
+// As attend_head, where a position's key is its whole row of the cache, and its value the first R of those.
+static void plain_attend_latent(Backend *b, Rows out, Rows absorbed, const int *positions, const Latent *w) {
+    const Batch *batch = batch_of(b);
+    int top_k = w->indexer.top_k;
+    int width = latent_width(w);
+    plain_clear(b, out);
+
+    for (int t = 0; t < out.count; t++) {
+        // List the rows that the token sees.
+        const Token *token = &batch->tokens[t];
+        int n = top_k ? MIN(token->position + 1, top_k) : token->position + 1;
+        const uint16_t **seen = allocate(n, sizeof *seen);
+        for (int i = 0; i < n; i++) {
+            int position = top_k ? positions[(size_t)t * top_k + i] : i;
+            seen[i] = cached_row(w->cache, width, &batch->spans[token->span], position);
+        }
+
+        // Each head scores them, and adds up their latents by the softmax's shares.
+        float *scores = allocate(n, sizeof *scores);
+        for (int h = 0; h < w->heads; h++) {
+            for (int i = 0; i < n; i++)
+                scores[i] = w->scale * dot_with_cached(row(absorbed, t) + h * width, seen[i], width);
+            double log_sum = log_sum_exp(scores, n);
+            for (int i = 0; i < n; i++) {
+                double share = exp(scores[i] - log_sum);
+                for (int d = 0; d < w->rank; d++)
+                    row(out, t)[h * w->rank + d] += share * from_f16(seen[i][d]);
+            }
+        }
+        free(scores);
+        free((void *)seen);
+    }
+}
+
+// ---- 11. The plain backend --------------------------------------------------
 // Its memory is the host's, so there is little to do but list the operations.
 
 static void plain_memory(Backend *b, size_t *available, size_t *total) {
@@ -736,10 +1104,19 @@ Backend *plain_open(void) {
         .attend = plain_attend,
         .matmul_gated = plain_matmul_gated,
         .summarize = plain_summarize,
+
+        .add_norm = plain_add_norm,
+        .scale = plain_scale,
+        .clear = plain_clear,
+        .gate = plain_gate,
         .route = plain_route,
         .experts = plain_experts,
         .convolve = plain_convolve,
         .delta_rule = plain_delta_rule,
+        .matmul_heads = plain_matmul_heads,
+        .store_latent = plain_store_latent,
+        .choose_positions = plain_choose_positions,
+        .attend_latent = plain_attend_latent,
     };
     return &plain->backend;
 }

@@ -25,6 +25,15 @@ PackedRows packed_read(const Packing *p, int row, int n) {
     return rows;
 }
 
+PackedRows packed_from_row(PackedRows rows, const Packing *p, size_t row) {
+    rows.codes += row * p->cols;
+    rows.steps += row * packed_groups(p);
+    rows.min_steps += row * packed_groups(p);
+    rows.scales += row * packed_spans(p);
+    rows.mins += row * packed_spans(p);
+    return rows;
+}
+
 void packed_free(PackedRows rows) {
     free(rows.codes);
     free(rows.steps);

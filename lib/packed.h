@@ -69,6 +69,7 @@ static inline int packed_value(const Packing *p, int code) {
 double packed_bits(const Packing *p);  // for each weight, with its share of the scales
 
 PackedRows packed_read(const Packing *p, int row, int n);  // with what the format lacks filled in
+PackedRows packed_from_row(PackedRows rows, const Packing *p, size_t row);  // the same, from that one on
 void packed_free(PackedRows rows);
 void packed_decode(float *out, const Packing *p, int row);  // (cols) the true weights
 

@@ -114,6 +114,23 @@ static bool walk(Model *stage, Loader loader, bool measuring) {
     return weights_load(loader);
 }
 
+// Only the residual stream passes from card to card. So a stage cannot begin where a later layer needs more
+// of an earlier one: its cache, its indexer's choice, or what was made of the embedding.
+static bool may_begin_stage(const Config *c, int first) {
+    if (c->layers[first].latent.indexer.reuses || c->layers[first].input.size) return false;
+    for (int i = first; i < c->n_layers; i++)
+        if (i - c->layers[i].attention.borrows < first) return false;
+    return true;
+}
+
+// The layer nearest to `wanted`, from `least` to under `end`, at which a stage may begin; or -1.
+static int find_cut(const Config *c, int wanted, int least, int end) {
+    int best = -1;
+    for (int i = least; i < end; i++)
+        if (may_begin_stage(c, i) && (best < 0 || abs(i - wanted) < abs(best - wanted))) best = i;
+    return best;
+}
+
 // The first stage also holds the embedding, and the last the output matrix. Each takes layers in proportion
 // to the memory that it has beside those, so that about the same is left for each layer's cache on every
 // card.
@@ -134,9 +151,13 @@ static bool share_layers(Model *last, Loader loader, const Options *o) {
     for (Model *m = last; m; m = m->previous) {
         n_stages--;
         int share = (int)lround(n_layers * m->room / all_room);
-        m->n_layers = m->previous ? MAX(1, MIN(share, n_layers - n_stages)) : n_layers;
-        n_layers -= m->n_layers;
-        m->first_layer = n_layers;
+        m->first_layer = m->previous ? find_cut(loader.config, n_layers - share, n_stages, n_layers) : 0;
+        if (m->first_layer < 0)
+            return fail(loader.error,
+                        "this model's layers share more than the residual stream, and cannot be "
+                        "cut for so many cards. Lower --pipeline-parallel-size");
+        m->n_layers = n_layers - m->first_layer;
+        n_layers = m->first_layer;
         all_room -= m->room;
     }
     return true;

@@ -116,7 +116,7 @@ static void believe_norms(Config *c, const Tensors *tensors) {
 // People lower num_hidden_layers on purpose, to try a part of a model. So this alone is left as it is.
 static void note_spare_layers(const Config *c, const Tensors *tensors) {
     char name[64];
-    snprintf(name, sizeof name, "model.layers.%d.input_layernorm.weight", c->n_layers);
+    snprintf(name, sizeof name, "model.layers.%d.input_layernorm.weight", c->n_layers + c->n_spare_layers);
     if (tensors_find(tensors, name))
         load_warning("num_hidden_layers is %d, and the layers that are stored after those are not used",
                      c->n_layers);

@@ -289,7 +289,6 @@ static int rows_of_share(const Presenter *p, Share share, int rows_left) {
 // `first` is the first of the tensor's entries. Their names go between `scope` and `suffix`.
 static bool present_pieces(Presenter *p, const GgufTensor *t, const Naming *first, const char *scope,
                            const char *suffix) {
-    enum { MAX_EXPERTS = 1024 };
     bool is_stack = strstr(first->stored, "_exps") != NULL;
     bool is_vector = t->rank == 1;
     if (t->sizes[3] > 1 || t->sizes[2] > (is_stack ? MAX_EXPERTS : 1) || (is_vector && t->type == PACKED))

@@ -145,10 +145,10 @@ static void watch_matmul_add(Backend *b, Rows x, Rows in, const Linear *w) {
     release_linear(w);
 }
 
-static void watch_matmul_gated(Backend *b, Rows out, Rows in, const Linear *w, Activation activation) {
-    measure_inputs(w, in, out.count);
-    watch->cpu.matmul_gated(b, out, in, w, activation);
-    release_linear(w);
+static void watch_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
+    measure_inputs(&w->gate_up, in, out.count);
+    watch->cpu.matmul_gated(b, out, in, w);
+    release_linear(&w->gate_up);
 }
 
 // Runs one expert on the tokens that chose it. All routed experts count towards the first one's set, so one
@@ -171,7 +171,7 @@ static void watch_expert(Backend *b, Rows x, Rows in, const Candidate *selected,
         row += C;
     }
 
-    watch->cpu.matmul_gated(b, hidden, routed, &mlp->gate_up, mlp->activation);
+    watch->cpu.matmul_gated(b, hidden, routed, mlp);
     measure_inputs(e < w->router.n_experts ? &w->mlps[0].down : &mlp->down, hidden, n);
     watch->cpu.matmul(b, routed, hidden, &mlp->down);
     release_linear(&mlp->gate_up);
@@ -190,7 +190,7 @@ static void watch_expert(Backend *b, Rows x, Rows in, const Candidate *selected,
 // The backend's own operation would keep the inputs of `down` to itself.
 static void watch_experts(Backend *b, Rows x, Rows in, const Candidate *selected, const Experts *w) {
     measure_inputs(&w->mlps[0].gate_up, in, x.count);
-    for (int e = 0; e < n_scores(&w->router); e++) watch_expert(b, x, in, selected, w, e);
+    for (int e = 0; e < n_mlps(&w->router); e++) watch_expert(b, x, in, selected, w, e);
 }
 
 // The CPU reads floats where they lie, so there is nothing to do but refuse what is not floats.

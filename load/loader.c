@@ -2,7 +2,8 @@
  *
  *   1. Faults and memory
  *   2. Finding tensors    in the checkpoint, or made up for --load-format dummy
- *   3. Matrices           scales, quantizing, and the count of bytes */
+ *   3. Matrices           scales, quantizing, and the count of bytes
+ *   4. Parts              Linear, Norm and Mlp */
 #include "load/loader.h"
 
 #include <stdarg.h>
@@ -51,7 +52,7 @@ const void *loader_on_device(Loader *l, const void *host, size_t bytes) {
     return copy;
 }
 
-static const Packing *keep(Loader *l, Packing *p) {
+const Packing *loader_keep(Loader *l, Packing *p) {
     if (l->measuring) {
         PUSH(&l->measured, p);
     } else {
@@ -110,7 +111,7 @@ static void make_up_packed(Loader *l, Matrix *w) {
     size_t groups = scheme->group ? CEIL_DIV(w->cols, scheme->group) : 1;
     const char *codes = make_up(l, FP8, (size_t)w->rows * w->cols * scheme->bits / 8);
     const char *scales = make_up(l, F16, w->rows * groups);
-    w->packing = keep(l, quantized_make_up(codes, scales, w->rows, w->cols, scheme));
+    w->packing = loader_keep(l, quantized_make_up(codes, scales, w->rows, w->cols, scheme));
 }
 
 const Tensor *loader_find(const Loader *l, const char *name, const char *suffix) {
@@ -138,7 +139,7 @@ static void open_packed(Loader *l, Matrix *w, const char *name) {
     l->failed = !p;
     if (!p) return;
     w->type = PACKED;
-    w->packing = keep(l, p);
+    w->packing = loader_keep(l, p);
 }
 
 static bool has_shape(const Tensor *t, int rows, int cols) {
@@ -180,21 +181,39 @@ Matrix loader_require(Loader *l, const char *name, const char *suffix, int rows,
 Matrix loader_piece(Loader *l, Matrix stack, int index, int rows) {
     Matrix w = stack;
     w.rows = rows;
-    if (w.packing) w.packing = keep(l, quantized_piece(w.packing, index * rows, rows));
+    if (w.packing) w.packing = loader_keep(l, quantized_piece(w.packing, index * rows, rows));
     if (w.data) w.data = (const char *)w.data + format_bytes(w.type, (size_t)index * rows * w.cols);
     return w;
 }
 
-const float *loader_floats(Loader *l, const char *name, const char *suffix, int rows, int cols, float add) {
+float *loader_read_floats(Loader *l, const char *name, const char *suffix, int rows, int cols) {
     Matrix w = loader_require(l, name, suffix, rows, cols, F32);
     if (w.type == FP8) loader_fault(l, "tensor %s%s%s must not be FP8", l->scope, name, suffix);
     if (w.type == PACKED) loader_fault(l, "tensor %s%s%s must not be quantized", l->scope, name, suffix);
     if (!is_loading(l) || !w.data) return NULL;
 
     float *values = allocate((size_t)rows * cols, sizeof *values);
+    format_decode(values, w.type, w.data, 0, rows * cols);
+    return values;
+}
+
+const float *loader_floats(Loader *l, const char *name, const char *suffix, int rows, int cols, float add) {
+    float *stored = loader_read_floats(l, name, suffix, rows, cols);
+    if (!stored) return NULL;
+
+    float *values = allocate((size_t)rows * cols, sizeof *values);
     for (int r = 0; r < rows; r++)
-        for (int c = 0; c < cols; c++) values[c * rows + r] = float_at(w.data, w.type, r * cols + c) + add;
+        for (int c = 0; c < cols; c++) values[c * rows + r] = stored[r * cols + c] + add;
     const float *copy = loader_on_device(l, values, (size_t)rows * cols * sizeof *values);
+    free(values);
+    free(stored);
+    return copy;
+}
+
+const float *loader_constant(Loader *l, int count, float value) {
+    float *values = allocate(count, sizeof *values);
+    for (int i = 0; i < count; i++) values[i] = value;
+    const float *copy = loader_on_device(l, values, count * sizeof *values);
     free(values);
     return copy;
 }
@@ -299,10 +318,51 @@ static Type made_up_type(const Config *c, int cols, MatrixRole role) {
     return cols % 32 ? c->float_type : PACKED;
 }
 
-Matrix loader_matrix(Loader *l, const char *name, int rows, int cols, MatrixRole role, bool needs_bias) {
+Matrix loader_stored(Loader *l, const char *name, int rows, int cols, MatrixRole role) {
     Type if_made_up = l->tensors ? BF16 : made_up_type(l->config, cols, role);
     Matrix w = loader_require(l, name, ".weight", rows, cols, if_made_up);
     if (w.type == FP8) attach_scales(l, &w, name);
+    return w;
+}
+
+Matrix loader_matrix(Loader *l, const char *name, int rows, int cols, MatrixRole role, bool needs_bias) {
+    Matrix w = loader_stored(l, name, rows, cols, role);
     if (needs_bias || loader_find(l, name, ".bias")) w.bias = loader_floats(l, name, ".bias", 1, rows, 0);
     return loader_hand_over(l, w, role);
+}
+
+// ---- 4. Parts ---------------------------------------------------------------
+
+void linear_add(Linear *w, Matrix part) { w->part[w->n_parts++] = part; }
+
+void loader_add(Loader *l, Linear *w, const char *name, int rows, int cols, MatrixRole role) {
+    linear_add(w, loader_matrix(l, name, rows, cols, role, false));
+}
+
+// Where a checkpoint stores w - 1, the 1 is added in float32, for BF16 would round most of w away. Made-up
+// weights lie near 0, so they get it too.
+Norm loader_stored_norm(Loader *l, const char *name, int size, bool adds_one) {
+    float add = adds_one || !l->tensors ? 1 : 0;
+    return (Norm){.weight = loader_floats(l, name, ".weight", 1, size, add),
+                  .epsilon = l->config->norm_epsilon};
+}
+
+Norm loader_norm(Loader *l, const char *name, int size) {
+    return loader_stored_norm(l, name, size, l->config->norm_adds_one);
+}
+
+Norm loader_constant_norm(Loader *l, int size, float weight) {
+    return (Norm){.weight = loader_constant(l, size, weight), .epsilon = l->config->norm_epsilon};
+}
+
+void loader_mlp(Loader *l, Mlp *w, const char *name) {
+    int C = l->config->hidden_size;
+    int I = w->intermediate_size;
+    size_t outer = strlen(l->scope);
+
+    snprintf(l->scope + outer, sizeof l->scope - outer, "%s.", name);
+    loader_add(l, &w->gate_up, "gate_proj", I, C, PROJECTION);
+    loader_add(l, &w->gate_up, "up_proj", I, C, PROJECTION);
+    loader_add(l, &w->down, "down_proj", C, I, PROJECTION);
+    l->scope[outer] = '\0';
 }

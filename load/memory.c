@@ -38,6 +38,26 @@ static void *reserve(Backend *b, size_t bytes, Error *error) {
     return memory;
 }
 
+// What only some families' layers need.
+static void widen_for_others(RunState *s, const Layer *w, Type input_type, int T) {
+    widen(&s->scores, F32, T, n_scores(&w->experts.router));
+    widen(&s->projected, F32, T, projected_width(&w->delta_net));
+    widen(&s->mixed, F32, T, mixed_width(&w->delta_net));
+    widen(&s->gated, input_type, T, w->delta_net.value_heads * w->delta_net.value_size);
+    widen(&s->input_gate, F32, T, w->input.size);
+
+    const Latent *latent = &w->latent;
+    widen(&s->low_q, F32, T, latent->q_rank);
+    widen(&s->normed_q, input_type, T, latent->q_rank);
+    widen(&s->q, F32, T, latent->heads * (latent->plain_size + latent->rotated));
+    widen(&s->kv, F32, T, latent_width(latent));
+    widen(&s->absorbed, F32, T, latent->heads * latent_width(latent));
+    widen(&s->gathered, F32, T, latent->heads * latent->rank);
+    widen(&s->heads, input_type, T, latent->heads * latent->value_size);
+    widen(&s->index_q, F32, T, latent->indexer.heads * latent->indexer.head_size);
+    widen(&s->index_k, F32, T, latent->indexer.head_size + latent->indexer.heads);
+}
+
 bool memory_for_activations(Model *m, int hidden_size, Error *error) {
     Backend *b = m->backend;
     RunState *s = &m->state;
@@ -50,23 +70,29 @@ bool memory_for_activations(Model *m, int hidden_size, Error *error) {
     s->normed = rows_of(b->input_type, T, hidden_size);
     s->chosen = rows_of(b->input_type, outputs, hidden_size);
     s->logits = rows_of(F32, outputs, m->info.vocab_size);
+    s->branch = rows_of(F32, T, hidden_size);
+    s->sum = rows_of(F32, T, hidden_size);
+    s->embedded = rows_of(F32, T, m->n_layers * m->layer_embedding.size);
+    s->reprojected = s->embedded;
 
     // The rest must suit the widest layer.
     int selected = 0;
+    int positions = 0;
     for (int i = 0; i < all_layers(m); i++) {
         const Layer *w = &m->layers[i];
         widen(&s->qkv, F32, T, qkv_width(&w->attention));
         widen(&s->heads, b->input_type, T, w->attention.heads * w->attention.head_size);
         widen(&s->intermediate, b->input_type, T, w->mlp.intermediate_size);
-        widen(&s->scores, F32, T, n_scores(&w->experts.router));
-        widen(&s->projected, F32, T, projected_width(&w->delta_net));
-        widen(&s->mixed, F32, T, mixed_width(&w->delta_net));
-        widen(&s->gated, b->input_type, T, w->delta_net.value_heads * w->delta_net.value_size);
+        widen_for_others(s, w, b->input_type, T);
         selected = MAX(selected, n_selected(&w->experts.router));
+        positions = MAX(positions, w->latent.indexer.top_k);
     }
 
-    Rows *all[] = {&s->x,     &s->final, &s->normed,       &s->qkv,    &s->heads,  &s->projected,
-                   &s->mixed, &s->gated, &s->intermediate, &s->scores, &s->chosen, &s->logits};
+    Rows *all[] = {&s->x,           &s->final,      &s->normed,   &s->qkv,          &s->heads,
+                   &s->projected,   &s->mixed,      &s->gated,    &s->intermediate, &s->scores,
+                   &s->chosen,      &s->logits,     &s->branch,   &s->sum,          &s->embedded,
+                   &s->reprojected, &s->input_gate, &s->low_q,    &s->normed_q,     &s->q,
+                   &s->kv,          &s->absorbed,   &s->gathered, &s->index_q,      &s->index_k};
     for (size_t i = 0; i < COUNT(all); i++) {
         if (all[i]->width == 0) continue;
         all[i]->data = reserve(b, (size_t)all[i]->count * all[i]->width * type_size(all[i]->type), error);
@@ -75,6 +101,10 @@ bool memory_for_activations(Model *m, int hidden_size, Error *error) {
     if (selected) {
         s->selected = reserve(b, (size_t)T * selected * sizeof *s->selected, error);
         if (!s->selected) return false;
+    }
+    if (positions) {
+        s->positions = reserve(b, (size_t)T * positions * sizeof *s->positions, error);
+        if (!s->positions) return false;
     }
 
     int rotated = 0;
@@ -86,9 +116,16 @@ bool memory_for_activations(Model *m, int hidden_size, Error *error) {
 
 // ---- 2. The cache -----------------------------------------------------------
 
-// One layer's share of a page's keys, which is also that of its values; and of a slot's two parts.
+// One layer's share of a page: its keys, which take as much as its values; or its latents and its indexer's
+// keys. Then its share of a slot's two parts.
 static size_t key_bytes(const Attention *w) {
-    return (size_t)w->kv_heads * PAGE_TOKENS * cached_head_bytes(w);
+    return w->borrows ? 0 : (size_t)w->kv_heads * PAGE_TOKENS * cached_head_bytes(w);
+}
+
+static size_t latent_bytes(const Latent *w) { return sizeof *w->cache * PAGE_TOKENS * latent_width(w); }
+
+static size_t index_bytes(const Indexer *w) {
+    return w->reuses ? 0 : sizeof *w->keys * PAGE_TOKENS * w->head_size;
 }
 
 static size_t history_bytes(const DeltaNet *w) {
@@ -150,7 +187,21 @@ static bool give_cache(Layer *layer, Backend *b, const ModelInfo *info) {
         w->states = b->allocate(b, info->n_slots * state_bytes(w));
         return w->conv_history && w->states;
     }
+    if (layer->compressed) {
+        Latent *w = &layer->latent;
+        size_t for_index = info->n_pages * index_bytes(&w->indexer);
+        w->cache = b->allocate(b, info->n_pages * latent_bytes(w));
+        if (for_index) w->indexer.keys = b->allocate(b, for_index);
+        return w->cache && (w->indexer.keys || !for_index);
+    }
+
     Attention *w = &layer->attention;
+    if (w->borrows) {
+        const Attention *lender = &(layer - w->borrows)->attention;
+        w->keys = lender->keys;
+        w->values = lender->values;
+        return true;
+    }
     w->keys = b->allocate(b, info->n_pages * key_bytes(w));
     w->values = b->allocate(b, info->n_pages * key_bytes(w));
     return w->keys && w->values;
@@ -167,6 +218,8 @@ static CacheBytes cache_bytes_of(const Model *stage) {
         const Layer *w = &stage->layers[i];
         if (w->recurrent) {
             bytes.slot += (double)(history_bytes(&w->delta_net) + state_bytes(&w->delta_net));
+        } else if (w->compressed) {
+            bytes.page += (double)(latent_bytes(&w->latent) + index_bytes(&w->latent.indexer));
         } else {
             bytes.page += 2 * (double)key_bytes(&w->attention);
         }

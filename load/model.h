@@ -18,6 +18,13 @@ typedef struct {  // the multi-token prediction (MTP) head. Its layer follows th
     Linear from_embedding, from_state;            // (C, C): the two halves of mtp.fc
 } Drafter;
 
+typedef struct {        // what makes each layer's own embedding of a token, for its LayerInput
+    int size;           // P, or 0 in a model without
+    Matrix table;       // (V, L P), for L layers
+    Linear projection;  // (L P, C)
+    Norm norm;          // (P)
+} LayerEmbedding;
+
 // Room for the activations of the largest step and the widest layer. The layers take turns with it.
 typedef struct {
     Rows x, normed;                // (T, C) the residual stream, and its norm
@@ -27,6 +34,13 @@ typedef struct {
     Rows scores;                   // experts: (T, E)
     Candidate *selected;           //          (T, K)
     Rows projected, mixed, gated;  // DeltaNet: (T, M + Hv Dv + 2 Hv), (T, M) and (T, Hv Dv)
+    Rows branch, sum;              // (T, C) a branch's result before its norm; and two such, added
+    Rows embedded, reprojected;    // LayerEmbedding: both (T, L P)
+    Rows input_gate;               // LayerInput: (T, P)
+    Rows low_q, normed_q, q, kv;   // Latent: (T, Q) twice, (T, H (n + r)) and (T, R + r)
+    Rows absorbed, gathered;       //         (T, H (R + r)) and (T, H R)
+    Rows index_q, index_k;         // Indexer: (T, Hi Di) and (T, Di + Hi)
+    int *positions;                //          (T, top_k)
     Rows final;                    // (T, C) the last layer's normed output, kept for the MTP head
     float *rotations;              // on the host: Batch.rotations
     float *passed;                 // on the host: (T, C) x on its way from the stage before
@@ -43,6 +57,12 @@ struct Model {
     Rope ropes[MAX_ROPES];
     bool has_drafter;
     Drafter drafter;
+
+    // What other families do at the two ends. Each does nothing if it is zero.
+    Norm embedding_norm;
+    float embedding_scale;
+    LayerEmbedding layer_embedding;
+    float logit_scale, logit_cap;
 
     // One stage of a pipeline has only some of the layers. The last stage stands for the whole model.
     Model *previous;  // the stage before this one, or NULL

@@ -5,13 +5,16 @@
  *
  * A model is stretched to `factor` times the context of its training by slowing its pairs, so that none meets
  * an angle that it has not seen. "linear" slows them all. "llama3" and "yarn" leave the fast ones alone,
- * since those have been all the way round, and blend those in between. */
+ * since those have been all the way round, and blend those in between.
+ *
+ * "proportional" stops the slow pairs altogether, and leaves the others as if the whole head turned. */
 #include "load/config.h"
 
 typedef struct {
     const cJSON *json;  // rope_scaling or rope_parameters
     const char *kind;
     int rotated;
+    int turning;  // the pairs that have a frequency
     double theta, factor;
     double trained;         // the context in training
     const cJSON *divisors;  // one for each pair, where a GGUF has worked them out; or NULL
@@ -29,7 +32,7 @@ static double pair_with_turns(const Stretch *s, double turns) {
 
 // How much of its speed pair i keeps: from 0, slowed by the whole factor, to 1, left alone.
 static double share_kept(const Stretch *s, int i) {
-    if (!strcmp(s->kind, "linear")) return 0;
+    if (!strcmp(s->kind, "linear") || !strcmp(s->kind, "proportional")) return 0;
 
     if (!strcmp(s->kind, "llama3")) {
         double turns = s->trained * pow(s->theta, -2.0 * i / s->rotated) / (2 * M_PI);
@@ -74,7 +77,7 @@ static bool find_frequencies(Rope *rope, const Stretch *s) {
     rope->rotated = s->rotated;
     rope->gain = !strcmp(s->kind, "yarn") ? (float)yarn_gain(s) : 1;
 
-    for (int i = 0; i < s->rotated / 2; i++) {
+    for (int i = 0; i < s->turning; i++) {
         float frequency =
             1 / powf((float)s->theta, (float)(2 * i) / (float)s->rotated);  // rounded as in training
         double kept = share_kept(s, i);
@@ -86,36 +89,83 @@ static bool find_frequencies(Rope *rope, const Stretch *s) {
     return isfinite(rope->gain);
 }
 
-bool rope_read(Rope *rope, int *context, const cJSON *settings, int head_size, bool partial, Error *error) {
+static const cJSON *find_scaling(const cJSON *settings) {
     const cJSON *json = json_get(settings, "rope_scaling");
-    if (!json || !json->child) json = json_get(settings, "rope_parameters");
+    return json && json->child ? json : json_get(settings, "rope_parameters");
+}
 
+double rope_theta(const cJSON *settings) {
+    return rope_number(settings, find_scaling(settings), "rope_theta", 10000);
+}
+
+// The numbers beside the table, which only some families use.
+static bool find_gains(RopeSettings *out, const Stretch *s) {
+    double all = strcmp(s->kind, "default") ? json_number(s->json, "mscale_all_dim", 0) : 0;
+    out->latent_gain = (float)pow(0.1 * all * log(fmax(s->factor, 1)) + 1, 2);
+    out->growth = (float)json_number(s->json, "llama_4_scaling_beta", 0);
+    out->growth_period = (int)fmin(fmax(s->trained, 1), INT32_MAX);
+    return isfinite(out->latent_gain) && isfinite(out->growth);
+}
+
+static bool read_table(RopeSettings *out, const cJSON *settings, RopeUse use, Error *error) {
+    const cJSON *json = find_scaling(settings);
     if (json_get(json, "full_attention"))
-        return fail(error, "RoPE settings for each type of layer are not supported");
+        return fail(error, "RoPE settings for each type of layer are not supported in this family");
 
     // The context in training alone is taken from the top level first.
     static const char original[] = "original_max_position_embeddings";
-    double share = partial ? clamp_unit(rope_number(settings, json, "partial_rotary_factor", 1)) : 1;
+    double share = clamp_unit(rope_number(settings, json, "partial_rotary_factor", 1));
     Stretch s = {
         .json = json,
         .kind = json_string(json, "rope_type", json_string(json, "type", "default")),
-        .rotated = (int)(head_size * share),
-        .theta = rope_number(settings, json, "rope_theta", 10000),
+        .rotated = use.partial ? (int)(use.head_size * share) : use.head_size,
+        .theta = rope_theta(settings),
         .divisors = json_get(settings, "rope_divisors"),
-        .trained = json_number(settings, original, rope_number(settings, json, original, *context)),
+        .trained = json_number(settings, original, rope_number(settings, json, original, out->context)),
     };
-    s.factor = json_number(json, "factor", *context / s.trained);
+    s.factor = json_number(json, "factor", out->context / s.trained);
+    bool is_proportional = !strcmp(s.kind, "proportional") && !use.partial;
+    s.turning = is_proportional ? (int)(share * s.rotated / 2) : s.rotated / 2;
 
     // "dynamic" stretches only past max_position_embeddings, which is where ponder's context ends.
     if (!strcmp(s.kind, "dynamic")) s.kind = "default";
 
     // With these two kinds, max_position_embeddings may still be the context from before the stretch.
     bool lengthens = !strcmp(s.kind, "yarn") || !strcmp(s.kind, "linear");
-    if (!lengthens && strcmp(s.kind, "llama3") && strcmp(s.kind, "default"))
+    if (!lengthens && !is_proportional && strcmp(s.kind, "llama3") && strcmp(s.kind, "default"))
         return fail(error,
-                    "RoPE scaling of the type %s is not supported. These are: dynamic, linear, llama3, yarn",
+                    "RoPE scaling of the type %s is not supported. These are: dynamic, linear, llama3, "
+                    "proportional, yarn",
                     s.kind);
-    if (!find_frequencies(rope, &s)) return fail(error, "the RoPE settings are out of range");
-    if (lengthens) *context = (int)fmin(fmax(*context, s.trained * s.factor), 1 << 24);
+    if (!find_frequencies(&out->rope, &s) || !find_gains(out, &s))
+        return fail(error, "the RoPE settings are out of range");
+    if (lengthens && !use.by_kind)
+        out->context = (int)fmin(fmax(out->context, s.trained * s.factor), 1 << 24);
     return true;
+}
+
+// One kind of layer's settings, in the form that other families have theirs. Delete it.
+static cJSON *settings_of_kind(const cJSON *settings, bool sliding) {
+    cJSON *own = cJSON_CreateObject();
+    cJSON *parameters = cJSON_AddObjectToObject(own, "rope_parameters");
+    json_copy(parameters, "rope_theta", settings, sliding ? "rope_local_base_freq" : "rope_theta");
+
+    const cJSON *listed =
+        json_get(json_get(settings, "rope_parameters"), sliding ? "sliding_attention" : "full_attention");
+    if (cJSON_IsObject(listed)) json_merge(parameters, listed);
+
+    // Older configs stretch only the full layers.
+    const cJSON *scaling = json_get(settings, "rope_scaling");
+    if (!sliding && cJSON_IsObject(scaling)) json_merge(parameters, scaling);
+    if (!sliding) json_copy(own, "rope_divisors", settings, "rope_divisors");
+    return own;
+}
+
+bool rope_read(RopeSettings *out, const cJSON *settings, RopeUse use, Error *error) {
+    if (!use.by_kind) return read_table(out, settings, use, error);
+
+    cJSON *own = settings_of_kind(settings, use.sliding);
+    bool ok = read_table(out, own, use, error);
+    cJSON_Delete(own);
+    return ok;
 }

@@ -34,21 +34,12 @@ void unshuffle_columns(char *out, const char *stored, Shuffle s, int rows, int c
 
 // ---- Packed weights ---------------------------------------------------------
 
-static PackedRows from_row(PackedRows rows, const Packing *p, size_t row) {
-    rows.codes += row * p->cols;
-    rows.steps += row * packed_groups(p);
-    rows.min_steps += row * packed_groups(p);
-    rows.scales += row * packed_spans(p);
-    rows.mins += row * packed_spans(p);
-    return rows;
-}
-
 static void read_shuffled_rows(PackedRows out, const Packing *p, int row, int n) {
     const ShuffledPacking *source = p->source;
     const Packing *stored = &source->stored;
     for (int r = 0; r < n; r++) {
         int place = (int)stored_place(source->shuffle, row + r);
-        stored->read(from_row(out, p, r), stored, stored->first_row + place, 1);
+        stored->read(packed_from_row(out, p, r), stored, stored->first_row + place, 1);
     }
 }
 
@@ -59,8 +50,8 @@ static void read_shuffled_columns(PackedRows out, const Packing *p, int row, int
     PackedRows all = packed_read(stored, row, n);
 
     for (int r = 0; r < n; r++) {
-        PackedRows from = from_row(all, stored, r);
-        PackedRows to = from_row(out, p, r);
+        PackedRows from = packed_from_row(all, stored, r);
+        PackedRows to = packed_from_row(out, p, r);
         for (int c = 0; c < p->cols; c += p->group) {
             size_t place = stored_place(source->shuffle, c);
             memcpy(to.codes + c, from.codes + place, p->group);

@@ -21,17 +21,25 @@ static Layer shrink_layer(Layer w) {
     if (w.recurrent) {
         w.delta_net.value_heads /= w.delta_net.key_heads;
         w.delta_net.key_heads = 1;
+    } else if (w.compressed) {
+        w.latent.heads = MIN(w.latent.heads, 20);
+        w.latent.q_rank = MIN(w.latent.q_rank, 128);
+        w.latent.indexer.top_k =
+            w.latent.indexer.top_k ? TRIAL_PAGES * PAGE_TOKENS : 0;  // all, as for experts
+        w.latent.indexer.reuses = false;
     } else {
         w.attention.heads /= w.attention.kv_heads;
         w.attention.kv_heads = 1;
+        w.attention.borrows = 0;
     }
+
     if (w.sparse) {
         w.experts.router.n_experts = w.experts.router.top_k = 2;
+        w.experts.router.n_groups = w.experts.router.top_groups = 1;
         w.experts.intermediate_size = 128;
         w.experts.shared_size = MIN(w.experts.shared_size, 128);
-    } else {
-        w.mlp.intermediate_size = 1024;
     }
+    if (!w.sparse || w.mlp.intermediate_size) w.mlp.intermediate_size = 1024;
     return w;
 }
 
@@ -51,7 +59,10 @@ static Config make_miniature(const Config *real, Layer layers[TRIAL_LAYERS]) {
     }
 
     // Then attention, which an MTP head's layer always has, with an MLP whose long rows a GPU will split.
-    layers[n] = shrink_layer((Layer){.attention = real->layers[real->n_layers].attention});
+    Layer last = real->layers[real->n_layers];
+    last.sparse = false;
+    last.experts = (Experts){0};
+    layers[n] = shrink_layer(last);
     c.n_layers = n + 1;
     return c;
 }

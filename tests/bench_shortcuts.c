@@ -47,8 +47,8 @@ static void matmul_add(Backend *b, Rows x, Rows in, const Linear *w) {
     cpu.matmul_add(b, x, rounded(in, w), w);
 }
 
-static void matmul_gated(Backend *b, Rows out, Rows in, const Linear *w, Activation activation) {
-    cpu.matmul_gated(b, out, rounded(in, w), w, activation);
+static void matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
+    cpu.matmul_gated(b, out, rounded(in, &w->gate_up), w);
 }
 
 static void norm_and_rotate(float *head, const Norm *norm, const float *rotation, const Attention *w) {

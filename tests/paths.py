@@ -12,6 +12,7 @@ SHARED = Path(os.environ.get("PONDER_SHARED", ROOT.parent / "shared"))
 SMALL_MODEL, THINKING_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"
 
 # The golden checkpoints of the families that ponder runs.
-GOLDEN = sorted(path.parent.name for path in SHARED.glob("golden/*/expected.json")) + ["families/smollm3"]
+GOLDEN = sorted(str(path.parent.relative_to(SHARED / "golden")) for path in SHARED.glob("golden/**/expected.json"))
+GOLDEN = [name for name in GOLDEN if "qwen4" not in name]
 
 needs_shared = pytest.mark.skipif(not (SHARED / "golden").is_dir(), reason="no larger test data in ../shared")

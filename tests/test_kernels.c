@@ -166,8 +166,8 @@ static Rows product(Backend *b, ProductKind kind, Rows start, Rows in, const Lin
     switch (kind) {
     case PLAIN_PRODUCT: b->matmul(b, out, in, w); break;
     case ADDED: b->matmul_add(b, out, in, w); break;
-    case GATED: b->matmul_gated(b, out, in, w, SILU); break;
-    case GATED_BY_GELU: b->matmul_gated(b, out, in, w, GELU); break;
+    case GATED: b->matmul_gated(b, out, in, &(Mlp){.gate_up = *w, .activation = SILU}); break;
+    case GATED_BY_GELU: b->matmul_gated(b, out, in, &(Mlp){.gate_up = *w, .activation = GELU}); break;
     }
     return out;
 }
@@ -543,8 +543,8 @@ TEST(summaries_order_ties_and_report_nan) {
 static Rows mixture(Experts w, int threads, bool int8, const Mlp *mlps, const Rows inputs[3], int first,
                     int n) {
     Backend *b = open_backend(threads);
-    Mlp *table = scrap(n_scores(&w.router) * sizeof(Mlp));
-    for (int e = 0; e < n_scores(&w.router); e++) {
+    Mlp *table = scrap(n_mlps(&w.router) * sizeof(Mlp));
+    for (int e = 0; e < n_mlps(&w.router); e++) {
         table[e] = mlps[e];
         table[e].gate_up = loaded(b, mlps[e].gate_up, int8 ? 3 : 0);
         table[e].down = loaded(b, mlps[e].down, int8);
@@ -560,9 +560,9 @@ static Rows mixture(Experts w, int threads, bool int8, const Mlp *mlps, const Ro
 
 static void check_experts(Experts w, int C, MatrixFormat format, int T) {
     const int E = w.router.n_experts;
-    const int n_mlps = n_scores(&w.router);
-    Mlp *mlps = scrap(n_mlps * sizeof(Mlp));
-    for (int e = 0; e < n_mlps; e++) {
+    const int all_mlps = n_mlps(&w.router);
+    Mlp *mlps = scrap(all_mlps * sizeof(Mlp));
+    for (int e = 0; e < all_mlps; e++) {
         const int I = e < E ? w.intermediate_size : w.shared_size;
         const MatrixFormat f = e < E ? format : FORMATS[2];
         mlps[e] = (Mlp){
@@ -574,8 +574,9 @@ static void check_experts(Experts w, int C, MatrixFormat format, int T) {
     }
 
     // Right in one batch, and the same bits for a token alone.
-    Rows inputs[] = {random_rows(T, C, 1), random_rows(T, C, 1), random_rows(T, n_mlps, 3)};  // x, in, scores
-    memset(row(inputs[2], 1), 0, n_mlps * sizeof(float));                                     // a tie
+    Rows inputs[] = {random_rows(T, C, 1), random_rows(T, C, 1),
+                     random_rows(T, all_mlps, 3)};           // x, in, scores
+    memset(row(inputs[2], 1), 0, all_mlps * sizeof(float));  // a tie
     Rows whole = mixture(w, 3, format.int8, mlps, inputs, 0, T);
     check_close(format.name, whole, mixture(w, 0, false, mlps, inputs, 0, T), format.int8 ? 0.03 : 1e-5);
     check_same(format.name, mixture(w, 1, format.int8, mlps, inputs, 3, 1), whole, 3);

@@ -300,8 +300,8 @@ static void product_pass(void *context) {
     switch (p->kind) {
     case STORED: b->matmul(b, p->out, p->in, &p->w); break;
     case ADDED: b->matmul_add(b, p->out, p->in, &p->w); break;
-    case GATED: b->matmul_gated(b, p->out, p->in, &p->w, SILU); break;
-    case GATED_BY_GELU: b->matmul_gated(b, p->out, p->in, &p->w, GELU); break;
+    case GATED: b->matmul_gated(b, p->out, p->in, &(Mlp){.gate_up = p->w, .activation = SILU}); break;
+    case GATED_BY_GELU: b->matmul_gated(b, p->out, p->in, &(Mlp){.gate_up = p->w, .activation = GELU}); break;
     }
 }
 
@@ -640,7 +640,7 @@ static void stack_pass(void *context) {
     b->embed(b, s->x, &s->table);
     for (int layer = 0; layer < 2; layer++) {
         b->norm(b, s->normed, s->x, &s->norm, SAME_ROWS);
-        b->matmul_gated(b, s->hidden, s->normed, &s->mlp.gate_up, SILU);
+        b->matmul_gated(b, s->hidden, s->normed, &s->mlp);
         b->matmul_add(b, s->x, s->hidden, &s->mlp.down);
     }
 }
@@ -689,7 +689,7 @@ typedef struct {
 
 static void one_mlp_pass(void *context) {  // once by itself, and once as the only expert
     OneMlp *m = context;
-    b->matmul_gated(b, m->hidden, m->in, &m->mlp.gate_up, SILU);
+    b->matmul_gated(b, m->hidden, m->in, &m->mlp);
     b->matmul_add(b, m->x, m->hidden, &m->mlp.down);
     b->route(b, m->choices, m->scores, &m->experts.router);
     b->experts(b, m->x, m->in, m->choices, &m->experts);
@@ -794,7 +794,7 @@ static void mixture(const void *details) {
     int T = shape->tokens;
     int C = setup.hidden_size;
     int E = w->router.n_experts;
-    int n = n_scores(&w->router);
+    int n = n_mlps(&w->router);
 
     Mlp *mlps = scrap(n, sizeof *mlps);
     for (int e = 0; e < n; e++) {
