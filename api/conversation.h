@@ -35,17 +35,18 @@ typedef enum {
     ONE_CALL_A_TURN = 1 << 18,    // each call gets one, followed by its result
     TEXT_IN_THOUGHT = 1 << 19,    // the text before calls ends their thought, while that is shown
     RESULTS_IN_ORDER = 1 << 20,   // that of their calls, where nothing else tells which is whose
+    NAME_RESULTS = 1 << 21,       // each gets the name of its call's function
 
-    THOUGHT_AS_PART = 1 << 21,         // a part of the content, of the type "thinking"
-    THOUGHT_IN_CONTENT = 1 << 22,      // between its tags
-    HIDE_THOUGHT_END = 1 << 23,        // from a template that would cut the content there
-    EMPTY_THOUGHT_AT_CALLS = 1 << 24,  // and the real one after it, as text
-    REOPEN_THOUGHT = 1 << 25,          // a thought in the content replaces a lone closing tag before it
-    TRIM_THOUGHT = 1 << 26,            // of its last newline, which the template writes again
+    THOUGHT_AS_PART = 1 << 22,         // a part of the content, of the type "thinking"
+    THOUGHT_IN_CONTENT = 1 << 23,      // between its tags
+    HIDE_THOUGHT_END = 1 << 24,        // from a template that would cut the content there
+    EMPTY_THOUGHT_AT_CALLS = 1 << 25,  // and the real one after it, as text
+    REOPEN_THOUGHT = 1 << 26,          // a thought in the content replaces a lone closing tag before it
+    TRIM_THOUGHT = 1 << 27,            // of its last newline, which the template writes again
 
-    COMPLETE_TOOLS = 1 << 27,    // each gets a description and parameters, if only empty ones
-    DEFAULTS_AS_TEXT = 1 << 28,  // the default of a parameter that is a choice
-    TOOLS_IN_SYSTEM = 1 << 29,   // they are described at the end of the system message
+    COMPLETE_TOOLS = 1 << 28,    // each gets a description and parameters, if only empty ones
+    DEFAULTS_AS_TEXT = 1 << 29,  // the default of a parameter that is a choice
+    TOOLS_IN_SYSTEM = 1 << 30,   // they are described at the end of the system message
 } Mend;
 
 typedef struct {        // what the trials found

@@ -206,6 +206,8 @@ static void name_thoughts(cJSON *messages, unsigned mends) {
 
 // ---- 3. Calls and their results ---------------------------------------------
 
+enum { FARTHEST = 256 };  // that a search for a call's result, or for a result's call, goes
+
 // A string as it is, and anything else as JSON.
 static void put_value(Text *out, const cJSON *value) {
     if (cJSON_IsString(value)) {
@@ -312,6 +314,21 @@ static void shorten_ids(cJSON *messages) {
     }
 }
 
+static void name_results(cJSON *messages) {
+    const cJSON *calls = NULL;
+    for (cJSON *message = messages->child; message; message = message->next) {
+        if (!has_role(message, "tool")) calls = calls_of(message);
+        if (!has_role(message, "tool") || !calls || json_get(message, "name")) continue;
+
+        const char *id = json_string(message, "tool_call_id", "");
+        const cJSON *call = calls->child;
+        for (int i = 0; call && i < FARTHEST; i++) {
+            if (json_is(call, "id", id)) json_copy(message, "name", json_get(call, "function"), "name");
+            call = call->next;
+        }
+    }
+}
+
 static void give_results_to_user(cJSON *messages, bool only_orphans) {
     bool follows_call = false;
     for (cJSON *message = messages->child; message; message = message->next) {
@@ -370,7 +387,6 @@ static void set_text_apart(cJSON *messages) {
 // Takes a call's result from the results at the front of `pending`. Clients send results in the order of the
 // calls or of their finishing, so the search is short. Without ids, the next result is the call's.
 static cJSON *take_result(cJSON *pending, const cJSON *call) {
-    enum { FARTHEST = 256 };
     const char *id = json_string(call, "id", NULL);
     cJSON *result = pending->child;
     for (int i = 0; i < FARTHEST && has_role(result, "tool"); i++) {
@@ -548,6 +564,7 @@ void messages_mend(cJSON *messages, unsigned mends, const Habits *habits) {
     // Results follow their calls.
     move_notes_after_results(messages);
     if (mends & RESULTS_IN_ORDER) order_results(messages);
+    if (mends & NAME_RESULTS) name_results(messages);
 
     // Then all that changes a message's role.
     mend_system_messages(messages, mends);

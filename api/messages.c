@@ -228,8 +228,9 @@ static void rename_custom_call(cJSON *call) {
     json_set(call, "type", cJSON_CreateString("function"));
 }
 
-// Arguments that are no JSON, as in a call that was cut off, stay a string.
-static void standardize_call(cJSON *call, Problem *p) {
+// Arguments that are no JSON, as in a call that was cut off, stay a string. So do those for a template that
+// wants one, which then shows them as they were written.
+static void standardize_call(cJSON *call, const Chat *chat, Problem *p) {
     rename_custom_call(call);
     cJSON *function = json_get(call, "function");
     if (!json_string(function, "name", NULL))
@@ -246,6 +247,9 @@ static void standardize_call(cJSON *call, Problem *p) {
     if (cJSON_IsNull(parsed)) {
         cJSON_Delete(parsed);
         parsed = cJSON_CreateObject();
+    } else if (text.length && chat->habits.mends[true] & ARGUMENTS_AS_TEXT) {
+        cJSON_Delete(parsed);
+        parsed = NULL;
     }
     if (parsed) json_set(function, "arguments", parsed);
     text_free(&text);
@@ -276,7 +280,7 @@ static void standardize_message(cJSON *message, const Chat *chat, Problem *p) {
     // Templates ask whether the member is there, not whether it is empty.
     cJSON *calls = field(p, message, "tool_calls", cJSON_Array);
     cJSON *call;
-    cJSON_ArrayForEach (call, calls) standardize_call(call, p);
+    cJSON_ArrayForEach (call, calls) standardize_call(call, chat, p);
     if (!calls || !calls->child) cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");
 
     standardize_content(message, chat, p);

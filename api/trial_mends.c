@@ -107,6 +107,22 @@ static bool ignores_whose_result(const Chat *chat, const char *fields) {
     return ignores;
 }
 
+// Muse's template finds a result's name by searching all the calls of the conversation for its id. That is
+// slow, and wrong for a client that numbers the calls of each turn anew.
+static bool confuses_reused_ids(const Chat *chat, const char *fields) {
+    Trial trial = trial_new(slice_of("UCRCR"), fields);
+    const cJSON *first_result = message_of(&trial, 2);
+    json_copy(json_get(message_of(&trial, 3), "tool_calls")->child, "id", first_result, "tool_call_id");
+    json_copy(message_of(&trial, 4), "tool_call_id", first_result, "tool_call_id");
+
+    // Then the second call's name comes before the first result.
+    Text prompt = finish_trial(chat, &trial);
+    const char *name = strstr(text_slice(&prompt).data, "trial4x");
+    bool confuses = name && strstr(name, "trial3x");
+    text_free(&prompt);
+    return confuses;
+}
+
 // A thought is sent with the newline before its closing tag. Most templates that write one strip that first.
 static bool doubles_last_newline(const Chat *chat, const char *fields) {
     Trial trial = trial_new(slice_of("UTR"), fields);
@@ -174,6 +190,7 @@ void find_mends(Chat *chat, bool with_tools) {
     if (*mends & CALLS_IN_CONTENT) *mends |= find_loop_mends(chat, fields);
     if (moves_text_past_result(chat, fields)) *mends |= TEXT_APART;
     if (ignores_whose_result(chat, fields)) *mends |= RESULTS_IN_ORDER;
+    if (confuses_reused_ids(chat, fields)) *mends |= NAME_RESULTS;
     if (*mends & THOUGHT_IN_CONTENT) {
         if (closes_before_thought(chat, fields)) *mends |= REOPEN_THOUGHT;
     } else if (doubles_last_newline(chat, fields)) {

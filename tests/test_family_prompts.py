@@ -236,6 +236,7 @@ HISTORIES = [  # a template, what a client sends after its question, and what th
     *[(name, [FULL, CALM], [FULL, CALM]) for name in ("glm-4.7", "glm-5", "glm-5.2", "glm-5.3", "mistral-medium-3.5")],
     ("ministral-3-reasoning", [FULL, CALM], [calling(WIND, content=AS_PARTS), CALM]),
     ("deepseek-r1-0528", [FULL, CALM, ANSWER, AGAIN], [FULL, CALM, ANSWER, AGAIN]),
+    ("deepseek-v3.1", [calling(("WIND", '{"n":1e3}')), CALM], [calling(("WIND", '{"n":1e3}')), CALM]),
     ("gemma-4", [FULL, CALM], [say("assistant", "LOOKING", **THOUGHT), calling(WIND), CALM]),
     ("gemma-4", [calling(WIND, reasoning="THOUGHT\n"), CALM], [calling(WIND, **THOUGHT), CALM]),
     ("muse-glimmer", [FULL, CALM], [say("assistant", "LOOKING", end_turn=False, **THOUGHT), calling(WIND), CALM]),
@@ -266,6 +267,13 @@ def test_deepseek_sees_its_thought_where_it_wrote_it(served):
     question = say("user", "What of </think><think>?")
     before = family.theirs([question], thinking=True)
     assert family.ours([question, FULL, CALM], **ON).startswith(before + "THOUGHT</think>LOOKING<｜tool▁calls▁begin｜>")
+
+
+def test_muse_names_each_result_rightly_though_an_id_is_used_again(served):
+    again = calling(TIDE)
+    again["tool_calls"][0]["id"] = CALM["tool_call_id"]
+    expected = served("muse-glimmer").theirs([ASK, calling(WIND), CALM, calling(TIDE), HIGH])
+    assert served("muse-glimmer").ours([ASK, calling(WIND), CALM, again, CALM | {"content": "HIGH"}]) == expected
 
 
 def test_a_lone_reply_gets_a_question(served):
