@@ -17,6 +17,7 @@ from typing import Any
 
 import ml_dtypes
 import numpy as np
+from family_shapes import family_shapes
 
 DATA = Path(__file__).resolve().parent / "data"
 BF16, FP8 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn
@@ -102,6 +103,7 @@ class Case:
     fp8: str = ""  # block, row or tensor
     scale_name: str = "weight_scale"
     fused: bool = False
+    mxfp4: bool = False  # of gpt-oss's experts
     shards: int = 1
     gap: int = 0  # empty positions after the first 32 tokens
     gains: dict[str, float] = field(default_factory=dict)  # for tensors whose names hold the key
@@ -170,6 +172,77 @@ CASES = {
         scale_name="weight_scale_inv",
     ),
 }
+
+# The other families. Their sizes and settings differ from those of ../shared/golden/families, on purpose.
+SLIDING, FULL = "sliding_attention", "full_attention"
+YARN: Json = {"rope_type": "yarn", "factor": 64.0, "mscale": 1.0, "mscale_all_dim": 1.0, "rope_theta": 1e4} | TRAINED
+GEMMA: Json = {"tie_word_embeddings": True, "sliding_window": 20, "final_logit_softcapping": 5.0, "rope_theta": 1e6}
+GEMMA4: Json = GEMMA | {"hidden_size_per_layer_input": 0, "layer_types": [SLIDING, FULL], "global_head_dim": 128}
+GEMMA_GAINS = {"embed_tokens.": 0.15, "q_norm": 0.4, "k_norm": 0.4, "router.scale": 15}
+OSS: Json = {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 9, "attention_bias": True}
+OSS |= {"swiglu_limit": 1.0, "swiglu_alpha": 1.2, "rope_theta": 150000.0, "max_position_embeddings": 131072}
+SIGMOID: Json = {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32, "n_group": 1}
+SIGMOID |= {"topk_group": 1, "first_k_dense_replace": 1, "routed_scaling_factor": 1.5}
+LATENT: Json = SIGMOID | {"kv_lora_rank": 96, "q_lora_rank": 32, "qk_nope_head_dim": 48, "qk_rope_head_dim": 32}
+LATENT |= {"v_head_dim": 80, "num_attention_heads": 5, "num_key_value_heads": 5, "head_dim": 32}
+INDEXER: Json = LATENT | {"index_n_heads": 12, "index_head_dim": 64, "first_k_dense_replace": 2}
+FAMILY_CASES = {
+    "mistral": Case(shape("mistral", sliding_window=33)),
+    "ministral3": Case(
+        shape(
+            "ministral3", rope_parameters=YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3}
+        )
+        | {"max_position_embeddings": 1024}
+    ),
+    "gemma3": Case(
+        shape("gemma3_text", sliding_window_pattern=2, query_pre_attn_scalar=24, rope_local_base_freq=500.0, **GEMMA),
+        gains={"embed_tokens.": 0.15},
+    ),
+    "gemma4-moe": Case(  # as transformers saves it anew
+        shape("gemma4_text", enable_moe_block=True, num_experts=4, top_k_experts=2, moe_intermediate_size=32, **GEMMA4)
+        | {"attention_k_eq_v": True, "per_layer_config": {"1": {"head_dim": 96, "num_key_value_heads": 1}}},
+        gains=GEMMA_GAINS,
+    ),
+    "gemma4-e": Case(
+        shape("gemma4_text", num_hidden_layers=4, num_kv_shared_layers=2, use_double_wide_mlp=True, **GEMMA4)
+        | {"layer_types": [SLIDING, FULL] * 2, "hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCAB},
+        gains=GEMMA_GAINS | {"embed_tokens_per_layer": 0.2},
+    ),
+    "gemma4_unified": Case(
+        shape("gemma4_unified_text", attention_k_eq_v=True, num_global_key_value_heads=1, **GEMMA4), gains=GEMMA_GAINS
+    ),
+    "muse_glimmer": Case(  # the last layer is full and has no RoPE, which the config leaves to the family's rule
+        shape("muse_glimmer_text", sliding_window=20, qk_scale_factor=1.5, final_logit_softcapping=4.0),
+        gains={"lm_head": 8},
+    ),
+    "gpt_oss": Case(shape("gpt_oss", **OSS), gains={"sinks": 8, "router": 2}),
+    "gpt_oss-mxfp4": Case(
+        shape("gpt_oss", quantization_config={"quant_method": "mxfp4"}, **OSS), mxfp4=True, gains={"router": 2}
+    ),
+    "qwen3_next-fp8": Case(
+        shape("qwen3_next", shared_expert_intermediate_size=80, quantization_config=BLOCKS, **HYBRID, **EXPERTS)
+        | {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "norm_topk_prob": False},
+        fp8="block",
+        scale_name="weight_scale_inv",
+    ),
+    "glm4_moe-fp8": Case(
+        shape("glm4_moe", attention_bias=True, quantization_config=compressed(strategy="channel"), **SIGMOID), fp8="row"
+    ),
+    "glm4_moe_lite": Case(
+        shape("glm4_moe_lite", **LATENT) | {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    ),
+    "deepseek_v3-fp8": Case(
+        shape("deepseek_v3", rope_scaling=YARN, n_shared_experts=2, quantization_config=BLOCKS, **LATENT)
+        | {"n_group": 3, "topk_group": 2},
+        fp8="block",
+        scale_name="weight_scale_inv",
+        gains={"q_b_proj": 0.6},
+    ),
+    "deepseek_v32": Case(shape("deepseek_v32", index_topk=56, **INDEXER)),
+    "glm_moe_dsa": Case(shape("glm_moe_dsa", index_topk=40, indexer_types=["full", "shared"], **INDEXER)),
+}
+CASES |= FAMILY_CASES
+
 # Its layers add little, so that its MTP head, which sees only the embedding, often guesses right.
 DRAFTER = Case(shape("qwen3_5", **HYBRID), gains={"o_proj": 0.3, "out_proj": 0.3, "down_proj": 0.2})
 
@@ -217,11 +290,25 @@ def layer_shapes(c: Json, kind: str, sparse: bool) -> dict[str, tuple[int, ...]]
     return shapes | {name + ".bias": s[:1] for name, s in parts.items() if name.endswith(biased)}
 
 
+def is_llama_or_qwen(c: Json) -> bool:
+    return c["model_type"].startswith(("llama", "smollm3", "qwen")) and c["model_type"] != "qwen3_next"
+
+
+def adds_one(c: Json, name: str) -> bool:
+    """Whether that norm is stored less the 1 that the model adds."""
+    if "linear_attn" in name or (name == "model.norm.weight" and c["model_type"].startswith("muse")):
+        return False
+    return c["model_type"].startswith(("qwen3_5", "qwen3_next", "gemma3", "muse"))
+
+
 def make_weights(case: Case, seed: int, mtp: bool = False) -> Tensors:
     c, width = case.config, case.config["hidden_size"]
     shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (VOCAB, width), "model.norm.weight": (width,)}
     shapes |= {} if c["tie_word_embeddings"] else {"lm_head.weight": (VOCAB, width)}
-    for i, kind in enumerate(c.get("layer_types", ["full_attention"] * c["num_hidden_layers"])):
+    kinds = c.get("layer_types", ["full_attention"] * c["num_hidden_layers"])
+    if not is_llama_or_qwen(c):
+        shapes, kinds = shapes | family_shapes(c), []
+    for i, kind in enumerate(kinds):
         sparse = "num_experts" in c and i not in c.get("mlp_only_layers", [])
         shapes |= {f"model.layers.{i}.{name}": s for name, s in layer_shapes(c, kind, sparse).items()}
     if mtp:
@@ -229,8 +316,8 @@ def make_weights(case: Case, seed: int, mtp: bool = False) -> Tensors:
     weights = {}
     for name, size in shapes.items():
         w = noise(name, seed, *size)
-        if "norm" in name:
-            w = 0.3 * w + ("linear_attn" in name or not c["model_type"].startswith("qwen3_5"))
+        if "norm" in name or name.endswith(("scale", "scalar")):
+            w = 0.3 * w + (not adds_one(c, name))
         elif "embed" not in name:
             w = w / math.sqrt(size[-1]) if len(size) > 1 else 0.3 * w - 2 * ("A_log" in name)
         gains = {"lm_head": 2, "mlp.gate.": 2} | case.gains
@@ -259,15 +346,31 @@ def quantize(w: np.ndarray, scheme: str) -> tuple[np.ndarray, np.ndarray, np.nda
     return codes, scales.reshape(()) if scheme == "tensor" else scales, codes.astype(np.float32) * each
 
 
+def to_mxfp4(name: str, w: np.ndarray) -> tuple[Tensors, np.ndarray]:
+    """A stack of transposed matrices as gpt-oss publishes it, and the stack that this stands for."""
+    values = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+    blocks = w.transpose(0, 2, 1).reshape(len(w), w.shape[2], -1, 32)
+    powers = np.round(np.log2(np.abs(blocks).max(-1, keepdims=True) / 6)) + np.arange(blocks.shape[2])[:, None] % 2
+    sizes = np.abs(np.abs(blocks / 2**powers)[..., None] - values).argmin(-1)
+    codes = sizes + 8 * (blocks < 0)
+    stored = {f"{name}_blocks": (codes[..., ::2] | codes[..., 1::2] << 4).astype(np.uint8)}
+    stored[f"{name}_scales"] = (powers[..., 0] + 127).astype(np.uint8)
+    exact = (np.sign(blocks) * values[sizes] * 2**powers).reshape(len(w), w.shape[2], -1).transpose(0, 2, 1)
+    return stored, np.ascontiguousarray(exact, np.float32)
+
+
 def stored_and_exact(case: Case, seed: int, mtp: bool = False) -> tuple[Tensors, Tensors]:
     """The tensors as the checkpoint holds them, and the float32 weights that they mean."""
     stored = make_weights(case, seed, mtp)
     exact: Tensors = {name: w.astype(np.float32) for name, w in stored.items()}
     for name in exact:
-        if case.fp8 and name.endswith(("_proj.weight", "_qkv.weight", "_z.weight")):
+        if case.fp8 and name.endswith(("_proj.weight", "_qkv.weight", "_z.weight", "_qkvz.weight", "_mqa.weight")):
             stored[name], stored[name.removesuffix("weight") + case.scale_name], exact[name] = quantize(
                 exact[name], case.fp8
             )
+        if case.mxfp4 and name.endswith(("gate_up_proj", "down_proj")):
+            packed, exact[name] = to_mxfp4(name, stored.pop(name).astype(np.float32))
+            stored |= packed
     return fuse_experts(stored, case.config) if case.fused else stored, exact
 
 
@@ -282,14 +385,20 @@ def fuse_experts(tensors: Tensors, config: Json) -> Tensors:
     return fused
 
 
+def as_language_half(config: Json, tensors: Tensors) -> tuple[Json, Tensors]:
+    """Some are published only as one half of a model that also sees."""
+    family = config["model_type"].removesuffix("_text")
+    outer = {key: value for key, value in config.items() if key == "quantization_config"}
+    outer |= {"model_type": family, "text_config": config | {"model_type": family + "_text"}}
+    tensors = {name.replace("model.", "model.language_model."): t for name, t in tensors.items()}
+    return outer, tensors | {"model.visual.patch_embed.proj.weight": np.zeros((2, 3, 2, 4, 4), BF16)}
+
+
 def write_case(folder: Path, case: Case, seed: int, mtp: bool = False) -> Path:
     config = {key: value for key, value in case.config.items() if key not in case.unsaid}
     tensors = stored_and_exact(case, seed, mtp)[0]
-    if config["model_type"].startswith("qwen3_5"):  # published as the language half of a model that also sees
-        outer = {key: value for key, value in config.items() if key in ("model_type", "quantization_config")}
-        config = outer | {"text_config": config | {"model_type": config["model_type"] + "_text"}}
-        tensors = {name.replace("model.", "model.language_model."): t for name, t in tensors.items()}
-        tensors["model.visual.patch_embed.proj.weight"] = np.zeros((2, 3, 2, 4, 4), BF16)
+    if config["model_type"].startswith(("qwen3_5", "muse")):
+        config, tensors = as_language_half(config, tensors)
     return write_folder(folder, config, tensors, case.shards)
 
 

@@ -114,7 +114,7 @@ INT8 = checkpoints.compressed(type="int") | {"format": "int-quantized"}
     [
         ({"model_type": "mamba"}, "mamba is not supported. These are: llama, "),
         ({"model_type": "smollm3", "no_rope_layers": [1]}, "no_rope_layers must list a 0 or a 1 for each of the 2"),
-        ({"model_type": "qwen3_next"}, "qwen3_next is not supported"),
+        ({"model_type": "qwen4"}, "qwen4 is not supported"),
         ({"quantization_config": {"quant_method": "bitnet"}}, "bitnet is not supported"),
         ({"rope_scaling": {"type": "longrope", "factor": 2}}, "longrope"),
         ({"rope_parameters": {"full_attention": {}}, "rope_scaling": None}, "each type of layer"),
