@@ -137,7 +137,7 @@ static const Flag flags[] = {
     {"--no-enable-prefix-caching --disable-radix-cache", NULL, TALK, ON, AT(engine.no_prefix_caching), 0, 0,
      "compute every prompt anew"},
     {"--enable-prefix-caching", NULL, TALK, OFF, AT(engine.no_prefix_caching), 0, 0, NULL},
-    {"--hf-overrides --json-model-override-args", "JSON", LOAD, OBJECT, AT(overrides), 0, 0, "changes to config.json"},
+    {"--hf-overrides --json-model-override-args", "JSON", LOAD | PULL, OBJECT, AT(overrides), 0, 0, "changes to config.json"},
     {"--model --model-path --hf-repo -hf -m", "MODEL", ALL, STRING, AT(model), 0, 0, NULL},
     {"--help -h", NULL, ALL, ON, AT(help), 0, 0, "show this"},
 

@@ -92,7 +92,7 @@ bool command_serve(Settings *s, Error *error) {
 
 bool command_pull(Settings *s, Error *error) {
     Path folder;
-    if (!hub_pull(&folder, s->model, error)) return false;
+    if (!checkpoint_pull(&folder, s->model, s->engine.hf_overrides, error)) return false;
     puts(folder.text);
     return true;
 }

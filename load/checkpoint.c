@@ -8,8 +8,10 @@
  *   2. Opening and closing */
 #include "load/checkpoint.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
+#include "load/config.h"
 #include "load/gguf_model.h"
 
 // ---- 1. The config ----------------------------------------------------------
@@ -54,6 +56,19 @@ static bool read_config(Checkpoint *c, const char *overrides, Error *error) {
     return true;
 }
 
+// A config that names no family is not judged here. Whoever loads it will say so.
+static bool can_be_run(const char *folder, const char *overrides, Error *error) {
+    Checkpoint c = {0};
+    snprintf(c.folder.text, sizeof c.folder.text, "%s", folder);
+    Config config = {0};
+    bool ok = read_config(&c, overrides, error);
+    if (ok && json_get(c.config, "model_type")) ok = config_read(&config, &c, error);
+
+    free(config.layers);
+    cJSON_Delete(c.config);
+    return ok;
+}
+
 // ---- 2. Opening and closing -------------------------------------------------
 
 static bool open_gguf(Checkpoint *c, const char *overrides, Error *error) {
@@ -73,7 +88,7 @@ static bool open_gguf(Checkpoint *c, const char *overrides, Error *error) {
 Checkpoint *checkpoint_open(const char *model, HubNeed need, const char *overrides, Error *error) {
     Checkpoint *c = allocate(1, sizeof *c);
     c->need = need;
-    bool ok = hub_resolve(&c->folder, model, need, error);
+    bool ok = hub_resolve(&c->folder, model, need, (ConfigCheck){can_be_run, overrides}, error);
     if (ok && !folder_exists(c->folder.text)) {
         ok = open_gguf(c, overrides, error);
     } else if (ok && need != HUB_TOKENIZER) {
@@ -83,6 +98,10 @@ Checkpoint *checkpoint_open(const char *model, HubNeed need, const char *overrid
 
     checkpoint_close(c);
     return NULL;
+}
+
+bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Error *error) {
+    return hub_pull(folder, model, (ConfigCheck){can_be_run, overrides}, error);
 }
 
 bool checkpoint_read_tensors(Checkpoint *c, Error *error) {

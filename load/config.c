@@ -191,11 +191,8 @@ static bool read_shapes(Config *c, const cJSON *root, const cJSON *settings, Err
     return read_model(c, &sizes) && read_parts(&parts, c, &sizes) && layers_read(c, &parts, &sizes);
 }
 
-static bool read_settings(Config *c, Checkpoint *checkpoint, const cJSON *settings, Error *error) {
+static bool read_settings(Config *c, const Checkpoint *checkpoint, const cJSON *settings, Error *error) {
     if (!read_shapes(c, checkpoint->config, settings, error)) return false;
-
-    // Tensors that cannot be read are no fault of the config's. Whoever needs them will find out why.
-    if (checkpoint->need == HUB_EVERYTHING) checkpoint_read_tensors(checkpoint, &(Error){0});
 
     const cJSON *quantization = json_get(checkpoint->config, "quantization_config");
     if (!quantization) quantization = json_get(settings, "quantization_config");
@@ -204,7 +201,7 @@ static bool read_settings(Config *c, Checkpoint *checkpoint, const cJSON *settin
     return !checkpoint->tensors || evidence_correct(c, checkpoint, error);
 }
 
-bool config_read(Config *c, Checkpoint *checkpoint, Error *error) {
+bool config_read(Config *c, const Checkpoint *checkpoint, Error *error) {
     *c = (Config){.family = family_of(checkpoint->config, error)};
     cJSON *settings = c->family ? family_settings(c->family, checkpoint->config, error) : NULL;
     bool ok = settings && read_settings(c, checkpoint, settings, error);

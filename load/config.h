@@ -104,8 +104,8 @@ typedef struct {
     Type float_type;             // and what it says of the rest. Only made-up weights follow these two
 } Config;
 
-// If the checkpoint was opened with its weights, this reads the tensors' headers too, and believes them.
-bool config_read(Config *c, Checkpoint *checkpoint, Error *error);
+// Where the checkpoint's tensors have been read, it believes them over the config.
+bool config_read(Config *c, const Checkpoint *checkpoint, Error *error);
 
 // ---- scheme.c ----
 

@@ -510,6 +510,8 @@ static bool fill_folder(Download *d, const char *newest_commit) {
 
     // For a lesser need the folder stays unfinished, so that the weights will come from the same commit.
     if (d->need != HUB_EVERYTHING) return true;
+    if (!d->check.passes(d->folder.text, d->check.overrides, d->error))
+        return fail(d->error, "the weights of %s are not fetched: %s", d->model, d->error->message);
     if (!fetch_weights(d)) return false;
     if (!keep_notes_of_extras(d)) return false;
     return remove_incomplete(d);

@@ -7,9 +7,15 @@
 
 enum { COMMIT_LENGTH = 40 };  // hexadecimal digits
 
+typedef struct {  // what the small files must pass before the weights are fetched
+    bool (*passes)(const char *folder, const char *overrides, Error *error);
+    const char *overrides;
+} ConfigCheck;
+
 typedef struct {
     const char *model;  // OWNER/NAME
     HubNeed need;
+    ConfigCheck check;
     Path folder, incomplete;  // where the files go, and its .incomplete/
     Path notes;       // beside the folder: which extra files the hub lacks, once the folder is finished
     Path cache;       // this model's place in the Hugging Face cache

@@ -191,13 +191,14 @@ static Path notes_beside(const char *model) {
     return path_join(our_models().text, name);
 }
 
-static bool resolve_name(Path *folder, const char *model, const char *tag, HubNeed need, bool with_extras,
-                         Error *error) {
+static bool resolve_name(Path *folder, const char *model, const char *tag, HubNeed need, ConfigCheck check,
+                         bool with_extras, Error *error) {
     bool lacks_file = false;
     Path ours = path_join(our_models().text, model);
     Download download = {
         .model = model,
         .need = need,
+        .check = check,
         .folder = ours,
         .incomplete = path_join(ours.text, INCOMPLETE_FOLDER),
         .notes = notes_beside(model),
@@ -240,7 +241,8 @@ static const char *cut_tag(Path *model) {
     return colon + 1;
 }
 
-static bool resolve(Path *folder, const char *typed, HubNeed need, bool with_extras, Error *error) {
+static bool resolve(Path *folder, const char *typed, HubNeed need, ConfigCheck check, bool with_extras,
+                    Error *error) {
     Path untagged;
     snprintf(untagged.text, sizeof untagged.text, "%s", typed);
     const char *tag = cut_tag(&untagged);
@@ -271,13 +273,13 @@ static bool resolve(Path *folder, const char *typed, HubNeed need, bool with_ext
     // A mistyped path is not sent to the hub.
     if (!is_hub_name(model))
         return fail(error, "%s is neither a folder nor a hub name of the form OWNER/NAME", typed);
-    return resolve_name(folder, model, tag, need, with_extras, error);
+    return resolve_name(folder, model, tag, need, check, with_extras, error);
 }
 
-bool hub_resolve(Path *folder, const char *model, HubNeed need, Error *error) {
-    return resolve(folder, model, need, false, error);
+bool hub_resolve(Path *folder, const char *model, HubNeed need, ConfigCheck check, Error *error) {
+    return resolve(folder, model, need, check, false, error);
 }
 
-bool hub_pull(Path *folder, const char *model, Error *error) {
-    return resolve(folder, model, HUB_EVERYTHING, true, error);
+bool hub_pull(Path *folder, const char *model, ConfigCheck check, Error *error) {
+    return resolve(folder, model, HUB_EVERYTHING, check, true, error);
 }

@@ -19,8 +19,8 @@
 
 #include "lib/threads.h"
 #include "load/build.h"
-#include "load/formats.h"
 #include "load/memory.h"
+#include "load/rearrange.h"
 
 // ---- 1. Progress ------------------------------------------------------------
 
@@ -42,16 +42,8 @@ static void show_progress(void *meter, double done) {
 
 enum { SAMPLED_ROWS = 1024, TASK_ROWS = 32 };
 
-static void read_row(float *out, const Matrix *w, int row) {
-    format_decode(out, w->type, w->data, (size_t)row * w->cols, w->cols);
-    if (!w->scales) return;
-
-    const float *scales = w->scales + (size_t)(row / w->block_rows) * CEIL_DIV(w->cols, w->block_cols);
-    for (int c = 0; c < w->cols; c++) out[c] *= scales[c / w->block_cols];
-}
-
 // Each column's sum of squared weights, over a sample of the rows of `count` matrices.
-static void measure_weights(double *squares, const Int4Matrix *matrices, int count) {
+static void measure_weights(double *squares, const Model *m, const Int4Matrix *matrices, int count) {
     int64_t all_rows = 0;
     for (int i = 0; i < count; i++) all_rows += matrices[i].rows;
     const int stride = (int)(all_rows / SAMPLED_ROWS) | 1;  // odd, so as not to keep in step with the heads
@@ -61,10 +53,10 @@ static void measure_weights(double *squares, const Int4Matrix *matrices, int cou
     for (int i = 0; i < count; i++) {
         const Matrix *w = matrices[i].source;
         for (int r = 0; r < w->rows; r += stride) {
-            read_row(row, w, r);
+            matrix_read_row(row, w, r);
             for (int c = 0; c < cols; c++) squares[c] += pow(row[c], 2);
         }
-        int4_release(w);
+        int4_release(m, w);
     }
     free(row);
 }
@@ -78,10 +70,11 @@ static void relative_sizes(double *squares, int n) {
 
 // The output's error grows with the size of the scaled weights, times that of the scaled inputs. That product
 // is least when each column's weights are multiplied by sqrt(x / w), where x and w are its two sizes.
-static void choose_input_scales(float *out, const Int4Set *set, const Int4Matrix *matrices) {
+static void choose_input_scales(float *out, const Model *m, const Int4Set *set, const Int4Matrix *matrices) {
     double *x = set->squares;
     double *w = allocate(set->cols, sizeof *w);
-    measure_weights(w, matrices, set->site == AT_MIXER_IN ? 1 : set->count);  // q has fewer bits than k and v
+    measure_weights(w, m, matrices,
+                    set->site == AT_MIXER_IN ? 1 : set->count);  // q has fewer bits than k and v
     relative_sizes(x, set->cols);
     relative_sizes(w, set->cols);
     for (int c = 0; c < set->cols; c++) out[c] = (float)sqrt(w[c] / x[c]);
@@ -104,7 +97,7 @@ static void round_rows_task(void *context, int task, int thread) {
 
     float *row = allocate(w->cols, sizeof *row);
     for (int i = first; i < first + count; i++) {
-        read_row(row, w, i);
+        matrix_read_row(row, w, i);
         for (int c = 0; c < w->cols; c++) row[c] /= r->input_scales[c];
         packed_rotate(row, w->cols);
         int4_round_row(r->out + i * int4_row_bytes(&r->matrix->packing), row, w->cols, r->grid);
@@ -112,7 +105,7 @@ static void round_rows_task(void *context, int task, int thread) {
     free(row);
 }
 
-static void round_matrices(Int4 *q, int threads, Meter *meter) {
+static void round_matrices(Int4 *q, const Model *m, int threads, Meter *meter) {
     Pool *pool = pool_open(threads > 0 ? threads : usable_cores());
     Int4Grid *grids[] = {[4] = int4_grid(4), [5] = int4_grid(5), [6] = int4_grid(6), [8] = int4_grid(8)};
 
@@ -120,7 +113,7 @@ static void round_matrices(Int4 *q, int threads, Meter *meter) {
         const Int4Set *set = &q->sets.items[i];
         const Int4Matrix *matrices = q->matrices.items + set->first;
         float *input_scales = (float *)(q->bytes + set->at);
-        choose_input_scales(input_scales, set, matrices);
+        choose_input_scales(input_scales, m, set, matrices);
 
         for (const Int4Matrix *w = matrices; w < matrices + set->count; w++) {
             Rounding r = {.out = q->bytes + w->at,
@@ -129,7 +122,7 @@ static void round_matrices(Int4 *q, int threads, Meter *meter) {
                           .grid = grids[w->packing.bits]};
             show_progress(meter, (double)w->at / (double)q->size);
             pool_run(pool, CEIL_DIV(w->rows, TASK_ROWS), round_rows_task, &r);
-            int4_release(w->source);
+            int4_release(m, w->source);
         }
     }
 
@@ -190,7 +183,7 @@ static bool quantize(Int4 *q, const Config *c, const Checkpoint *checkpoint, boo
     if (!source) return false;
 
     meter.stage = "rounding the weights";
-    round_matrices(q, threads, &meter);
+    round_matrices(q, source, threads, &meter);
     build_free(source);
     fprintf(stderr, "%sponder: quantized to int4 in %.0f s: %.2f GB\n", meter.on_terminal ? "\x1b[K" : "",
             clock_seconds() - start, (double)q->size / 1e9);

@@ -12,13 +12,25 @@
 
 #include "load/config.h"
 
-// Where in the model a Linear is. TABLE is an embedding that is not the output matrix too.
-typedef enum { AT_TABLE, AT_HEAD, AT_MIXER_IN, AT_MIXER_OUT, AT_GATE_UP, AT_DOWN } Int4Site;
+// Where in the model a Linear is.
+typedef enum {
+    AT_TABLE,  // an embedding that is not the output matrix too
+    AT_LAYER_TABLE,
+    AT_HEAD,
+    AT_MIXER_IN,  // of latent attention, its kv_down
+    AT_Q_DOWN,
+    AT_Q_UP,
+    AT_MIXER_OUT,
+    AT_GATE_UP,
+    AT_DOWN,
+} Int4Site;
+
+enum { NO_EXPERT = -1 };
 
 typedef struct {
     char name[96];     // its tensor's
     int use;           // which decides its bits: see int4_plan.c
-    int expert, part;  // its place in Experts.mlps, if the layer has those, and in its Linear
+    int expert, part;  // its place in Experts.mlps, or NO_EXPERT; and in its Linear
     int rows;
     size_t at;  // where its rows begin in the result
     Packing packing;
@@ -68,7 +80,8 @@ typedef struct {
 // Fills in the sets' squares and the matrices' sources. Those last until the model is given to build_free.
 Model *int4_probe(Int4 *q, const Config *c, const Checkpoint *checkpoint, bool with_mtp, int threads,
                   Int4Progress progress, Error *error);
-void int4_release(const Matrix *source);  // gives back its pages, which the system can read again
+// Gives back the pages of one of that model's matrices, if the system can read them again.
+void int4_release(const Model *m, const Matrix *w);
 
 // ---- int4_rows.c ----
 

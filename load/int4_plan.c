@@ -1,7 +1,8 @@
 /* int4_plan.c: which of a model's matrices --quantization int4 rounds, and to how many bits.
  *
- * All of it follows from the config, so the saved file needs no table of contents. Routers, norms, biases and
- * mtp.fc stay as they are, and so does a matrix whose columns make no whole number of groups.
+ * All of it follows from the config, so the saved file needs no table of contents. Routers, norms, biases,
+ * indexers, kv_b_proj, layer inputs' small matrices and mtp.fc stay as they are, and so does a matrix whose
+ * columns make no whole number of groups.
  *
  *   1. Listing the matrices   by the names that weights.c will ask for
  *   2. Sharing out the bits
@@ -43,12 +44,27 @@ static void add(Lister *l, const char *name, int rows, Use use, int expert, int 
     PUSH(&l->q->matrices, w);
 }
 
-static void list_attention(Lister *l, const Attention *w) {
+static void list_attention(Lister *l, const Attention *w, bool v_from_k) {
     begin_set(l, AT_MIXER_IN, l->C, false);
     add(l, "self_attn.q_proj", w->heads * query_stride(w), QUERY, 0, 0);
-    add(l, "self_attn.k_proj", w->kv_heads * w->head_size, KEY, 0, 1);
-    add(l, "self_attn.v_proj", w->kv_heads * w->head_size, VALUE, 0, 2);
+    if (!w->borrows) add(l, "self_attn.k_proj", w->kv_heads * w->head_size, v_from_k ? VALUE : KEY, 0, 1);
+    if (!w->borrows && !v_from_k) add(l, "self_attn.v_proj", w->kv_heads * w->head_size, VALUE, 0, 2);
+    if (w->gates_last) add(l, "self_attn.gate_proj", w->heads * w->head_size, QUERY, 0, 3);
     begin_set(l, AT_MIXER_OUT, w->heads * w->head_size, false);
+    add(l, "self_attn.o_proj", l->C, OUT, 0, 0);
+}
+
+static void list_latent(Lister *l, const Latent *w) {
+    if (w->q_rank) {
+        begin_set(l, AT_Q_DOWN, l->C, false);
+        add(l, "self_attn.q_a_proj", w->q_rank, KEY, 0, 0);
+    }
+    begin_set(l, AT_Q_UP, w->q_rank ? w->q_rank : l->C, false);
+    add(l, w->q_rank ? "self_attn.q_b_proj" : "self_attn.q_proj", w->heads * (w->plain_size + w->rotated),
+        QUERY, 0, 0);
+    begin_set(l, AT_MIXER_IN, l->C, false);
+    add(l, "self_attn.kv_a_proj_with_mqa", latent_width(w), VALUE, 0, 0);
+    begin_set(l, AT_MIXER_OUT, w->heads * w->value_size, false);
     add(l, "self_attn.o_proj", l->C, OUT, 0, 0);
 }
 
@@ -64,10 +80,10 @@ static void list_delta_net(Lister *l, const DeltaNet *w) {
 
 static void list_mlp(Lister *l, const Mlp *w) {
     begin_set(l, AT_GATE_UP, l->C, false);
-    add(l, "mlp.gate_proj", w->intermediate_size, UP, 0, 0);
-    add(l, "mlp.up_proj", w->intermediate_size, UP, 0, 1);
+    add(l, "mlp.gate_proj", w->intermediate_size, UP, NO_EXPERT, 0);
+    add(l, "mlp.up_proj", w->intermediate_size, UP, NO_EXPERT, 1);
     begin_set(l, AT_DOWN, w->intermediate_size, false);
-    add(l, "mlp.down_proj", l->C, DOWN, 0, 0);
+    add(l, "mlp.down_proj", l->C, DOWN, NO_EXPERT, 0);
 }
 
 static void add_to_expert(Lister *l, int expert, const char *name, int rows, Use use, int part) {
@@ -106,6 +122,10 @@ static void list_matrices(Int4 *q, const Config *c, bool with_mtp) {
         begin_set(&l, AT_TABLE, l.C, false);
         add(&l, "model.embed_tokens", c->vocab_size, TABLE, 0, 0);
     }
+    if (c->layers[0].input.size) {
+        begin_set(&l, AT_LAYER_TABLE, c->n_layers * c->layers[0].input.size, false);
+        add(&l, "model.embed_tokens_per_layer", c->vocab_size, TABLE, 0, 0);
+    }
     begin_set(&l, AT_HEAD, l.C, false);
     add(&l, c->tied && !c->table_is_head ? "model.embed_tokens" : "lm_head", c->vocab_size, HEAD, 0, 0);
 
@@ -116,14 +136,13 @@ static void list_matrices(Int4 *q, const Config *c, bool with_mtp) {
 
         if (w->recurrent) {
             list_delta_net(&l, &w->delta_net);
+        } else if (w->compressed) {
+            list_latent(&l, &w->latent);
         } else {
-            list_attention(&l, &w->attention);
+            list_attention(&l, &w->attention, c->v_from_k && !w->attention.window);
         }
-        if (w->sparse) {
-            list_experts(&l, &w->experts);
-        } else {
-            list_mlp(&l, &w->mlp);
-        }
+        if (w->mlp.intermediate_size) list_mlp(&l, &w->mlp);
+        if (w->sparse) list_experts(&l, &w->experts);
     }
 }
 
@@ -193,17 +212,33 @@ void int4_plan(Int4 *q, const Config *c, bool with_mtp) {
     }
 }
 
+static const Linear *mixer_in(const Layer *w) {
+    if (w->recurrent) return &w->delta_net.in;
+    return w->compressed ? &w->latent.kv_down : &w->attention.qkv;
+}
+
+static const Linear *mixer_out(const Layer *w) {
+    if (w->recurrent) return &w->delta_net.out;
+    return w->compressed ? &w->latent.out : &w->attention.out;
+}
+
+static const Mlp *mlp_of(const Layer *w, int expert) {
+    return expert == NO_EXPERT ? &w->mlp : &w->experts.mlps[expert];
+}
+
 static const Matrix *find_source(const Model *m, const Int4Set *set, const Int4Matrix *w) {
     const Layer *layer = &m->layers[set->layer];
-    const Mlp *mlp = layer->sparse ? &layer->experts.mlps[w->expert] : &layer->mlp;
     const Linear *linear = &m->output;
     switch (set->site) {
     case AT_TABLE: return &m->embedding;
+    case AT_LAYER_TABLE: return &m->layer_embedding.table;
     case AT_HEAD: break;
-    case AT_MIXER_IN: linear = layer->recurrent ? &layer->delta_net.in : &layer->attention.qkv; break;
-    case AT_MIXER_OUT: linear = layer->recurrent ? &layer->delta_net.out : &layer->attention.out; break;
-    case AT_GATE_UP: linear = &mlp->gate_up; break;
-    case AT_DOWN: linear = &mlp->down; break;
+    case AT_MIXER_IN: linear = mixer_in(layer); break;
+    case AT_Q_DOWN: linear = &layer->latent.q_down; break;
+    case AT_Q_UP: linear = &layer->latent.q_up; break;
+    case AT_MIXER_OUT: linear = mixer_out(layer); break;
+    case AT_GATE_UP: linear = &mlp_of(layer, w->expert)->gate_up; break;
+    case AT_DOWN: linear = &mlp_of(layer, w->expert)->down; break;
     }
     return &linear->part[w->part];
 }

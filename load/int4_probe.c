@@ -114,17 +114,20 @@ static void measure_inputs(const Linear *w, Rows in, int count) {
     }
 }
 
-void int4_release(const Matrix *w) {
+void int4_release(const Model *m, const Matrix *w) {
+    // A matrix that was rearranged at load is in no file.
+    for (int i = 0; i < m->buffers.count; i++)
+        if (m->buffers.items[i] == w->data) return;
     release_pages(w->data, format_bytes(w->type, (size_t)w->rows * w->cols));
 }
 
 static void release_linear(const Linear *w) {
-    for (int i = 0; i < w->n_parts; i++) int4_release(&w->part[i]);
+    for (int i = 0; i < w->n_parts; i++) int4_release(watch->model, &w->part[i]);
 }
 
 static void watch_embed(Backend *b, Rows x, const Matrix *table) {
     watch->cpu.embed(b, x, table);
-    int4_release(table);
+    int4_release(watch->model, table);
 }
 
 // Nobody will read the logits, so they are not made.
@@ -132,6 +135,10 @@ static void watch_matmul(Backend *b, Rows out, Rows in, const Linear *w) {
     measure_inputs(w, in, out.count);
     if (w != &watch->model->output) watch->cpu.matmul(b, out, in, w);
     release_linear(w);
+}
+
+static void watch_scale(Backend *b, Rows x, float factor, float cap) {
+    if (x.data != watch->model->state.logits.data) watch->cpu.scale(b, x, factor, cap);
 }
 
 static void skip_summarize(Backend *b, Rows logits) {
@@ -233,6 +240,7 @@ static bool watch_step(Int4 *q, Model *m, Step *s, Int4Progress progress, Error 
     b->matmul_add = watch_matmul_add;
     b->matmul_gated = watch_matmul_gated;
     b->experts = watch_experts;
+    b->scale = watch_scale;
     b->summarize = skip_summarize;
 
     watch = &own;

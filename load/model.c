@@ -121,6 +121,9 @@ static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options 
 
 // The config does not outlive this call. All that the forward pass needs of it is then in the layers.
 Model *model_open(Checkpoint *checkpoint, const Options *o, Error *error) {
+    // Tensors that cannot be read are no fault of the config's, whose faults come first.
+    if (checkpoint->need == HUB_EVERYTHING) checkpoint_read_tensors(checkpoint, &(Error){0});
+
     Config config;
     Model *m = NULL;
     if (config_read(&config, checkpoint, error)) m = open_with_config(&config, checkpoint, *o, error);

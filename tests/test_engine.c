@@ -230,6 +230,13 @@ TEST(a_hybrid_reply_is_the_same_bits_in_any_company) {
     check_settings("drafter", false, settings, COUNT(settings), 16, 30);
 }
 
+TEST(a_reply_of_any_family_is_the_same_bits_in_any_company) {
+    static const char *const names[] = {"gemma4-e", "gemma4-moe", "gpt_oss-mxfp4", "glm_moe_dsa"};
+    static const Setting settings[] = {
+        {0, 0, {.threads = 3, .speculate = SPECULATE_NGRAM, .max_num_seqs = 4}}};
+    for (size_t i = 0; i < COUNT(names); i++) check_settings(names[i], false, settings, 1, 8, 14);
+}
+
 // The same checks on a model so small that thousands of requests can pass.
 TEST(simulated_crowds_keep_the_accounts) {
     static const Setting dense[] = {{10, 0, {.threads = 1, .speculate = SPECULATE_NGRAM}},

@@ -639,3 +639,27 @@ def test_a_server_opens_each_file_once(strace, models, user, has_shards, by_name
     else:
         expected |= {WEIGHTS: 1}
     assert opened == expected
+
+
+# ---- A config that cannot be run ----
+
+
+@pytest.mark.parametrize("command", [("pull",), ("run", "hi")])
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model_type": "mamba"}, "the architecture mamba is not supported"),
+        ({"attn_logit_softcapping": 50}, "attn_logit_softcapping is 50"),
+        ({"quantization_config": {"load_in_4bit": True}}, "bitsandbytes is not supported"),
+    ],
+)
+def test_no_weights_are_fetched_for_a_config_that_cannot_be_run(user, hub, command, change, named):
+    config = {"model_type": "gemma3_text"}
+    hub.commits[OLD]["config.json"] = json.dumps(config | change).encode()
+    message = user.error(command=command[0], flags=command[1:])
+    assert named in message and "are not fetched" in message
+    assert not [request for request in hub.requests if request.name == WEIGHTS]
+
+    # Overrides that mend it count.
+    user.pull(flags=("--hf-overrides", json.dumps(dict.fromkeys(change) | config)))
+    assert (user.folder / WEIGHTS).stat().st_size == SIZE

@@ -9,6 +9,7 @@ import shutil
 import signal
 import struct
 import subprocess
+from dataclasses import replace
 
 import checkpoints
 import numpy as np
@@ -55,10 +56,13 @@ def refusal(model, *flags):
 WHOLE_EXPERTS = EXPERTS | {"moe_intermediate_size": 64}
 HYBRID_EXPERTS = shape("qwen3_5_moe", shared_expert_intermediate_size=96, **HYBRID, **WHOLE_EXPERTS)
 KINDS = {name: CASES[name] for name in ("llama", "llama-biases", "qwen2", "qwen3_5", "llama-fp8-row")}
+KINDS |= {name: CASES[name] for name in ("gemma4-moe", "gemma4-e", "muse_glimmer", "gpt_oss", "glm4_moe-fp8")}
+KINDS |= {name: Case(CASES[name].config | {"v_head_dim": 96}) for name in ("glm4_moe_lite", "glm_moe_dsa")}
 KINDS |= {
     "experts": Case(CASES["qwen3_moe"].config | WHOLE_EXPERTS),
     "fused experts": Case(HYBRID_EXPERTS, fused=True),
     "FP8 experts": Case(HYBRID_EXPERTS | {"quantization_config": BLOCKS}, fp8="block", scale_name="weight_scale_inv"),
+    "woven FP8 hybrid": replace(CASES["qwen3_next-fp8"], config=CASES["qwen3_next-fp8"].config | WHOLE_EXPERTS | {"shared_expert_intermediate_size": 96}),
     "odd MLP": CASES["qwen3-fp8-block"],
     "odd experts": CASES["qwen3_5_moe"],
 }

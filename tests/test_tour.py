@@ -146,26 +146,27 @@ def test_commands_print_what_the_page_shows(request, small_model, block, is_answ
     assert with_numbers_apart(done.stdout) == (words, pytest.approx(numbers, rel=0.02))
 
 
-# ---- The family of exercise 3 is really Mistral ----
+# ---- The family of exercise 3 is really Ministral ----
 
 
 @heavy
 @needs_shared
 @pytest.mark.parametrize("device", ["cpu", "plain"])
-def test_mistral_gives_transformers_logprobs_and_tokens(solved, device):
-    folder = SHARED / "golden" / "families" / "mistral"
-    with Server(folder, "--device", device, binary=solved / "ponder") as server:
+def test_ministral_gives_transformers_logprobs_and_tokens(solved, device):
+    folder = SHARED / "golden" / "families" / "mistral"  # the same maths, where no layer_types are listed
+    as_ministral = ("--hf-overrides", '{"model_type": "ministral"}')
+    with Server(folder, "--device", device, *as_ministral, binary=solved / "ponder") as server:
         check_logprobs(server, folder)
 
 
 @heavy
-def test_mistral_is_llama_exactly_as_far_as_its_window(solved, models):
+def test_ministral_is_llama_exactly_as_far_as_its_window(solved, models):
     def logprobs(**overrides):
         with Server(models / "llama", "--hf-overrides", json.dumps(overrides), binary=solved / "ponder") as server:
             reply = server.post("/v1/completions", prompt=list(range(40, 88)), max_tokens=0, echo=True, logprobs=0)
         return reply["choices"][0]["logprobs"]["token_logprobs"][1:]  # [i] is from the query at position i
 
     llama = logprobs()
-    windowed = logprobs(model_type="mistral", sliding_window=24)
+    windowed = logprobs(model_type="ministral", sliding_window=24)
     assert windowed[:24] == llama[:24] and windowed[24] != llama[24]
-    assert logprobs(model_type="mistral", sliding_window=None) == llama
+    assert logprobs(model_type="ministral", sliding_window=None) == llama
