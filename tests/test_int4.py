@@ -62,7 +62,10 @@ KINDS |= {
     "experts": Case(CASES["qwen3_moe"].config | WHOLE_EXPERTS),
     "fused experts": Case(HYBRID_EXPERTS, fused=True),
     "FP8 experts": Case(HYBRID_EXPERTS | {"quantization_config": BLOCKS}, fp8="block", scale_name="weight_scale_inv"),
-    "woven FP8 hybrid": replace(CASES["qwen3_next-fp8"], config=CASES["qwen3_next-fp8"].config | WHOLE_EXPERTS | {"shared_expert_intermediate_size": 96}),
+    "woven FP8 hybrid": replace(
+        CASES["qwen3_next-fp8"],
+        config=CASES["qwen3_next-fp8"].config | WHOLE_EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
     "odd MLP": CASES["qwen3-fp8-block"],
     "odd experts": CASES["qwen3_5_moe"],
 }
