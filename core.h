@@ -469,27 +469,32 @@ const Checkpoint *engine_checkpoint(const Engine *e);
 const ModelInfo *engine_model(const Engine *e);
 const Markers *engine_markers(const Engine *e);
 Statistics engine_statistics(Engine *e);
-// Before the first request. Its thread will call this once, if the device fails.
+// Both before the first request. The syntax outlives the requests; without one, the tokenizer decides.
+void engine_use_syntax(Engine *e, const Syntax *syntax);
+// Its thread will call this once, if the device fails.
 void engine_on_failure(Engine *e, void (*tell)(const Error *cause));
 
 // ---- 8. The stream: stream.c -----------------------------------------------
 // Each choice of a request has a Stream. The engine pushes every token into it as soon as that is drawn, and
 // the stream adds events to a queue: the text that is now safe to send, then the token, and last the finish.
 
-// The ways in which models write thoughts and calls. api/trials.c finds the one that a chat template uses.
-enum { JSON_IN_TAGS, XML_IN_TAGS, BARE_JSON, N_SYNTAXES };
-extern const Syntax syntaxes[N_SYNTAXES];
-
 enum { MAX_EOS_IDS = 16 };
 
 struct Markers {  // the tokens with a meaning of their own; -1 where the tokenizer lacks one
     const Tokenizer *tokenizer;
-    int think_open, think_close, call_open, call_close;
+    const Syntax *syntax;  // how the model writes thoughts and calls: see lib/syntax.h
+    int think_open, think_close;
+    int ids[N_MARKERS];           // those of calls and headers
     int eos[MAX_EOS_IDS], n_eos;  // "end of sequence". The tokenizer's own comes first
 };
 
-Markers markers_find(const Tokenizer *t);  // all but the EOS ids, which the model's configs name
-bool is_marker(const Markers *m, int id);  // it opens or closes a thought or a call
+// api/markers.c finds all but the EOS ids, which the model's configs name.
+Markers markers_of(const Syntax *syntax, const Tokenizer *t, int vocab);
+Markers markers_find(const Tokenizer *t);  // those of the first syntax whose thoughts it can mark
+void markers_add_eos(Markers *m, int id);
+bool can_mark_thoughts(const Syntax *syntax, const Tokenizer *t);
+Marker marker_of(const Markers *m, int id);  // what it does in a call or a header
+bool is_marker(const Markers *m, int id);    // of those, or of a thought
 
 // The queue (api/events.c). It allocates nothing once it has grown. The events' texts and `top` lists lie end
 // to end beside them, and events_link fills in the pointers to those when nothing moves any more.
@@ -512,6 +517,7 @@ void stream_close(Stream *s);
 
 typedef struct {  // what came of a token. The two events are the caller's to complete, with times and scores
     bool is_reasoning;
+    bool is_header;  // a part of one, or the end of a message that is no thought
     Event *token;
     Event *finish;  // NULL unless it ended the reply
 } Pushed;

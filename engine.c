@@ -625,6 +625,7 @@ static void mask_by_grammar(uint64_t *mask, const EngineCore *e, const Sequence 
     const Constraint *grammar = &s->job->request.constraint;
     const Markers *m = e->markers;
     Phase phase = stream_phase(s->stream);
+    bool has_headers = syntax_has_headers(m->syntax);  // the grammar has those too, a thought's among them
 
     if (phase != THINKING) {
         // The model may have more ids than the tokenizer, and the grammar has no bits for those.
@@ -632,8 +633,10 @@ static void mask_by_grammar(uint64_t *mask, const EngineCore *e, const Sequence 
         memset(mask, 0, CEIL_DIV(e->info.vocab_size, 64) * sizeof *mask);
         memcpy(mask, grammar->allowed(s->constraint), CEIL_DIV(n_known, 64) * sizeof *mask);
         for (int id = n_known; id % 64; id++) set_allowed(mask, id, false);
-        if (phase == UNDECIDED && m->think_open >= 0) set_allowed(mask, m->think_open, true);
+        if (phase == UNDECIDED && m->think_open >= 0 && !has_headers) set_allowed(mask, m->think_open, true);
         if (s->frame != NONE) set_allowed(mask, s->frame, true);
+    } else if (m->ids[CHANNEL_MARKER] >= 0) {
+        set_allowed(mask, m->ids[CHANNEL_MARKER], false);  // it would begin a header in its middle
     }
 
     bool thought_calls = s->watch == FITS_SO_FAR && stream_held_call(s->stream) == WHOLE_CALL_HELD;
@@ -725,8 +728,8 @@ static void report_prompt_token(Sequence *s, const Logits *logits) {
 }
 
 // The token goes through stream.c at once, because whether and how the next is drawn depends on what it
-// finds. Returns true if the token was reasoning.
-static bool report_token(Sequence *s, const Logits *logits, int id, double now) {
+// finds. Of what is returned, the events are no longer ours to read.
+static Pushed report_token(Sequence *s, const Logits *logits, int id, double now) {
     const Request *r = &s->job->request;
     Candidate top[MAX_LOGPROBS];
     Score score = {0};
@@ -742,7 +745,7 @@ static bool report_token(Sequence *s, const Logits *logits, int id, double now) 
     attach_score(out, pushed.token, score);
     if (pushed.finish) stamp(pushed.finish, s, now);
     job_unlock(s->job, !r->whole && !s->finished);
-    return pushed.is_reasoning;
+    return pushed;
 }
 
 // Chooses the reply's next token, appends it and returns it.
@@ -766,16 +769,17 @@ static int generate(EngineCore *e, Sequence *s, const Logits *logits, double now
     PUSH(&s->tokens, id);
     sampler_count(&s->sampler, id);
     int reasoning_before = s->usage.reasoning;
-    bool is_reasoning = report_token(s, logits, id, now);
+    Pushed pushed = report_token(s, logits, id, now);
     e->statistics.generated_tokens++;
     e->statistics.reasoning_tokens += s->usage.reasoning - reasoning_before;
-    if (s->constraint && is_reasoning) watch_thought(e, s, id);
+    if (s->constraint && pushed.is_reasoning) watch_thought(e, s, id);
 
-    // The grammar follows only the answer's text. Under ignore_eos, an EOS neither ends that nor is in it.
-    bool is_frame = id == s->frame;
-    bool ends_thought = s->constraint && is_reasoning && !is_forced && id == e->markers->think_close;
+    // The grammar follows only headers and the answer. Under ignore_eos, an EOS neither ends that nor is in
+    // it.
+    bool is_followed = pushed.is_header || (!pushed.is_reasoning && !is_forced && id != s->frame);
+    bool ends_thought = s->constraint && pushed.is_reasoning && !is_forced && id == e->markers->think_close;
     s->frame = ends_thought ? frame_of_answer(e, r->rules.syntax) : NONE;
-    if (!s->constraint || s->finished || is_reasoning || is_forced || is_frame) return id;
+    if (!s->constraint || s->finished || !is_followed) return id;
     if (is_eos(e->markers, &s->job->request.rules, id)) return id;
     if (!r->constraint.accept(s->constraint, id))
         end_early(s, FINISH_DEAD_END, "the reply passed a limit of its grammar");

@@ -84,8 +84,8 @@ typedef struct {
 } Sampling;
 
 // How a reply ends, and how its text is cut up. Most callers set only max_tokens and stops. A reasoning model
-// first writes a thought between the tags <think> and </think>, and then an answer, which may hold calls of
-// tools between tags of their own. docs/replies.md has the rules.
+// first writes a thought between tags such as <think> and </think>, and then an answer, which may hold calls
+// of tools between tags of their own. docs/replies.md has the rules, and each family's tags.
 typedef struct {
     int max_tokens, min_tokens;
     int thinking_budget;  // tokens after <think> before the engine cuts the thought short; -1 for no limit
@@ -102,7 +102,7 @@ typedef struct {
     bool keep_markers;            // a tag that is mere text is sent, even if the tokenizer calls it special
     int answer_reserve;           // cut the thought short while this many of max_tokens remain; 0 for never
     Slice budget_message;         // the last words of a thought that is cut short
-    const struct Syntax *syntax;  // how the model spells thoughts and calls; NULL for Qwen's ways
+    const struct Syntax *syntax;  // how the model spells thoughts and calls; NULL to go by the tokenizer
     const int *end_of_turn;       // an id that counts as one more EOS in this reply, or NULL
 } Rules;
 

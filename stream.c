@@ -8,17 +8,19 @@
  * token costs what the first did. A reply is the same whether streamed or not: a whole reply is only its
  * events, joined. docs/replies.md numbers the rules that the comments cite, as R1 or S1.
  *
- *   1. The reasoning counter   token ids -> thinking or answer
+ *   1. The reasoning counter   token ids -> thinking or answer, by a pair of markers or by headers
  *   2. The thinking budget     ends a thought that runs too long
  *   3. The stop matcher        bytes -> those that are safe to send
  *   4. The output              those bytes -> events of whole characters
- *   5. The syntaxes            how each family writes thoughts and calls
- *   6. Tool calls              what lib/calls.c finds -> events; and calls inside a thought
- *   7. The stream              one token through all of it */
+ *   5. Tool calls              what lib/calls.c finds -> events; and calls inside a thought
+ *   6. The stream              one token through all of it
+ *
+ * The examples are in Qwen's tags. How each family writes its thoughts and calls is a row in lib/syntax.c. */
 #include <ctype.h>
 #include <stdlib.h>
 
 #include "core.h"
+#include "lib/headers.h"
 
 // ---- 1. The reasoning counter -----------------------------------------------
 // Thinking is marked by token ids, never by text. So a tag spelt out of ordinary tokens means nothing, and
@@ -36,17 +38,20 @@ typedef enum {
     PART_THOUGHT,
     PART_FRAME,    // the two tags themselves
     PART_LEADING,  // white space at the very start, which a thought may yet follow
+    PART_HEADER,   // of a message; or the end of one that is no thought
 } Part;
 
 typedef struct {
     Phase phase;
-    int count;  // of reasoning tokens. Both tags are among them (R3)
+    int count;     // of reasoning tokens. Both tags are among them (R3)
+    bool reopens;  // the tags are reserved tokens, which no answer quotes (R9)
 } Counter;
 
 static Part count_token(Counter *c, Tag tag) {
-    // Only the first word may open a thought (R2).
+    // As a rule, only the first word may open a thought (R2).
     if (c->phase == UNDECIDED && tag == TAG_BLANK) return PART_LEADING;
-    if (c->phase == UNDECIDED && tag == TAG_OPEN) {
+    bool may_open = c->phase == UNDECIDED || (c->phase == ANSWERING && c->reopens);
+    if (may_open && tag == TAG_OPEN) {
         c->phase = THINKING;
         c->count++;
         return PART_FRAME;
@@ -60,9 +65,49 @@ static Part count_token(Counter *c, Tag tag) {
         return PART_FRAME;
     }
 
-    // All else is the answer, from which there is no way back (R6).
+    // All else is the answer, where a tag means nothing (R6).
     c->phase = ANSWERING;
     return PART_ANSWER;
+}
+
+// Some models write a row of messages instead, each with a header that says what it is (H1). That is known
+// only when the header ends, so a thought's header is counted then, all at once (H2).
+//
+//   token    <|channel|>  analysis   <|message|>  Hm        <|end|>    <|start|>  ...  <|message|>  Four
+//   part     header       header     header       thought   frame      header          header       answer
+//   phase    UNDECIDED    UNDECIDED  THINKING     THINKING  UNDECIDED  UNDECIDED       ANSWERING    ANSWERING
+//   count    0            0          3            4         5          5               5            5
+
+static Part count_headed_token(Counter *c, Header *header, const Markers *m, int id) {
+    Marker marker = marker_of(m, id);
+
+    // A message runs through its end.
+    if (marker == END_MARKER || marker == LAST_MARKER || marker == OTHER_LAST_MARKER) {
+        bool ends_thought = c->phase == THINKING;
+        if (ends_thought) c->count++;
+        c->phase = UNDECIDED;
+        header_clear(header);
+        return ends_thought ? PART_FRAME : PART_HEADER;
+    }
+
+    // A model may leave that out, and go straight on to the next header (H3).
+    if (marker == START_MARKER || (marker == CHANNEL_MARKER && c->phase != UNDECIDED)) {
+        c->phase = UNDECIDED;
+        header_clear(header);
+    }
+
+    if (c->phase == ANSWERING) return PART_ANSWER;
+    if (c->phase == THINKING) {
+        c->count++;
+        return PART_THOUGHT;
+    }
+
+    header_add(header, tokenizer_bytes(m->tokenizer, id));
+    if (marker == BODY_MARKER) {
+        c->phase = header_kind(header, &m->syntax->headers) == THOUGHT_MESSAGE ? THINKING : ANSWERING;
+        if (c->phase == THINKING) c->count += header->n_tokens;
+    }
+    return PART_HEADER;
 }
 
 // ---- 2. The thinking budget -------------------------------------------------
@@ -81,12 +126,14 @@ typedef struct {
     int deadline;     // the length of the reply at which the ending must begin, to leave room for an answer
 
     // How the thought so far ends.
+    const char *label;  // what it still lacks of the label that its syntax begins it with
     char last_byte;
     bool has_bytes, has_words;
     int missing_bytes;  // of its last character
 
-    Tokens ending;  // empty until it begins
-    int n_forced;   // how much of it has been written
+    Tokens ending;       // empty until it begins
+    int n_forced;        // how much of it has been written
+    bool has_ended_one;  // an earlier thought of this reply
 } Budget;
 
 // In UTF-8 a character's first byte gives its length, and each of the others looks like 10xxxxxx.
@@ -131,18 +178,29 @@ static void spend_token(Budget *b, Slice bytes) {
 
 static void add_id(Tokens *ids, int id) { PUSH(ids, id); }
 
+// With headers, the ending goes on to begin the answer. But a model that has tools must be free to call one,
+// so it writes that header itself, unless it has used the freedom to think again.
+static void put_after_close(Text *text, const Budget *b, const Rules *rules) {
+    const HeaderSyntax *headers = &rules->syntax->headers;
+    if (syntax_has_headers(rules->syntax) && rules->tools && !b->has_ended_one) {
+        text_printf(text, "%s%s", headers->start, headers->role);
+    } else {
+        text_put(text, rules->syntax->thought.after_close);
+    }
+}
+
 // Gives the tokens that end the thought from where it stands.
 static Tokens spell_ending(const Budget *b, const Markers *m, const Rules *rules) {
-    const ThoughtSyntax *thought = rules->syntax ? &rules->syntax->thought : &syntaxes[JSON_IN_TAGS].thought;
+    const ThoughtSyntax *thought = &rules->syntax->thought;
     Slice message = rules->budget_message;
 
-    // Text is encoded differently at the start of a prompt, so an opening tag goes first and is dropped.
+    // Text is encoded differently at the start of a prompt, so a tag goes first and is dropped.
     Text text = {0};
-    text_put(&text, thought->open);
-    if (!b->has_bytes) text_put(&text, thought->after_open);
+    text_put(&text, thought->close);
+    text_put(&text, b->has_bytes ? b->label : thought->after_open);
 
     // The message gets a line of its own, unless it begins with white space.
-    bool line_ended = b->has_words && b->last_byte == '\n';
+    bool line_ended = *b->label || (b->has_words && b->last_byte == '\n');
     if (message.length) {
         if (b->has_words && !line_ended && !is_space(message.data[0])) text_put(&text, "\n");
         text_add(&text, message.data, message.length);
@@ -151,7 +209,7 @@ static Tokens spell_ending(const Budget *b, const Markers *m, const Rules *rules
 
     if (!line_ended) text_put(&text, thought->before_close);
     text_put(&text, thought->close);
-    text_put(&text, thought->after_close);
+    put_after_close(&text, b, rules);
 
     // A message that cannot be encoded leaves only the tag.
     Tokens ids = {0};
@@ -166,7 +224,7 @@ static Tokens spell_ending(const Budget *b, const Markers *m, const Rules *rules
 }
 
 static Budget budget_start(const Markers *m, const Rules *rules) {
-    Budget b = {.tokens_left = INT32_MAX, .deadline = INT32_MAX};
+    Budget b = {.tokens_left = INT32_MAX, .deadline = INT32_MAX, .label = ""};
     if (rules->thinking_budget >= 0) {
         b.is_limited = true;
         b.tokens_left = rules->thinking_budget;
@@ -174,12 +232,22 @@ static Budget budget_start(const Markers *m, const Rules *rules) {
 
     // The ending takes tokens too, and they must not come out of the answer's share.
     if (rules->answer_reserve > 0 && m->think_open >= 0) {
-        Tokens ending = spell_ending(&(Budget){.has_bytes = true, .has_words = true}, m, rules);
+        Tokens ending = spell_ending(&(Budget){.label = "", .has_bytes = true, .has_words = true}, m, rules);
         b.is_limited = true;
         b.deadline = MAX(rules->max_tokens - rules->answer_reserve, 0) - ending.count - GRACE_TOKENS;
         free(ending.items);
     }
     return b;
+}
+
+// All the thoughts of a reply share the budget, but each has an ending of its own.
+static void begin_thought(Budget *b, const ThoughtSyntax *syntax) {
+    free(b->ending.items);
+    *b = (Budget){.is_limited = b->is_limited,
+                  .tokens_left = b->tokens_left,
+                  .deadline = b->deadline,
+                  .label = or_empty(syntax->label),
+                  .has_ended_one = b->has_ended_one || b->ending.count};
 }
 
 // ---- 3. The stop matcher ----------------------------------------------------
@@ -360,58 +428,7 @@ static bool is_ordinary(const Output *out, Slice bytes) {
     return bytes.length && !out->matcher.held.length && !out->decoder.n_held && !out->stopped_by;
 }
 
-// ---- 5. The syntaxes --------------------------------------------------------
-// Each family is trained to write its calls in a way of its own, and each way is a row here. The reader
-// (lib/calls.c), the grammar of a forced call (lib/schema.c) and the writer of past calls (api/mend.c) all
-// work from the row. lib/calls.h explains the columns.
-
-// clang-format off
-#define THINK_TAGS {.open = "<think>", .after_open = "\n", \
-                    .before_close = "\n", .close = "</think>", .after_close = "\n\n"}
-#define TOOL_CALL_TAGS .open = "<tool_call>", .close = "</tool_call>", .gap = "\n"
-
-const Syntax syntaxes[N_SYNTAXES] = {
-    // Qwen2.5, Qwen3, SmolLM3:  <tool_call> {"name": "f", "arguments": {"n": 1}} </tool_call>
-    [JSON_IN_TAGS] = {.thought = THINK_TAGS,
-                      .calls = {.body = NAME_IN_JSON, TOOL_CALL_TAGS,
-                                .name_key = "\"name\"", .arguments_key = "\"arguments\""}},
-
-    // Qwen3.5 on:  <tool_call> <function=f> <parameter=n> 1 </parameter> </function> </tool_call>
-    [XML_IN_TAGS] = {.thought = THINK_TAGS,
-                     .calls = {.body = NAME_THEN_PAIRS, TOOL_CALL_TAGS,
-                               .name_open = "<function=", .name_close = ">", .body_close = "</function>",
-                               .key_open = "<parameter=", .key_close = ">", .value_close = "</parameter>"}},
-
-    // Llama 3, as the whole reply:  {"name": "f", "parameters": {"n": 1}}
-    [BARE_JSON] = {.thought = THINK_TAGS,
-                   .calls = {.body = NAME_IN_JSON,
-                             .name_key = "\"name\"", .arguments_key = "\"parameters\""}},
-};
-// clang-format on
-
-// Takes each pair of markers from the first row whose markers are tokens.
-Markers markers_find(const Tokenizer *t) {
-    Markers m = {.tokenizer = t, .think_open = -1, .think_close = -1, .call_open = -1, .call_close = -1};
-    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++) {
-        // A thought that could not be closed must not open.
-        if (m.think_open < 0) {
-            m.think_open = tokenizer_find(t, slice_of(row->thought.open));
-            m.think_close = tokenizer_find(t, slice_of(row->thought.close));
-            if (m.think_open < 0 || m.think_close < 0) m.think_open = m.think_close = -1;
-        }
-        if (m.call_open < 0 && row->calls.open) {
-            m.call_open = tokenizer_find(t, slice_of(row->calls.open));
-            m.call_close = tokenizer_find(t, slice_of(row->calls.close));
-        }
-    }
-    return m;
-}
-
-bool is_marker(const Markers *m, int id) {
-    return id == m->think_open || id == m->think_close || id == m->call_open || id == m->call_close;
-}
-
-// ---- 6. Tool calls ----------------------------------------------------------
+// ---- 5. Tool calls ----------------------------------------------------------
 // With tools on offer, all text goes through the call reader of lib/calls.c. That gives back pieces: a tool's
 // name, its arguments as JSON, and whatever text is no call.
 //
@@ -424,12 +441,14 @@ bool is_marker(const Markers *m, int id) {
 
 typedef struct {
     const Rules *rules;
+    const Markers *markers;
     Output *out;
     bool are_wanted;
-    CallReader *reader;  // a thought has one of its own
+    CallReader *reader;  // each thought, answer or message has one of its own
     bool in_thought;
-    int n_held;       // tokens of the thought, which are not yet counted as such
-    CallTally tally;  // of the calls that were sent
+    int n_held;         // tokens of the thought, which are not yet counted as such
+    CallTally tally;    // of the calls that were sent
+    CallTally earlier;  // and of those among them that earlier readers found
 } Calls;
 
 static void say_thought(Calls *c, Slice bytes) {
@@ -452,26 +471,29 @@ static void say_pieces(Calls *c) {
             say(out, EVENT_ARGUMENTS, piece.text);
         }
     }
+
     c->tally = calls_tally(c->reader);
+    c->tally.n_whole += c->earlier.n_whole;
+    c->tally.n_unfinished += c->earlier.n_unfinished;
 }
 
-static void open_reader(Calls *c, bool in_thought) {
+// `tool` is NULL, or the name in the header of a message that is a call.
+static void open_reader(Calls *c, bool in_thought, const Slice *tool) {
     c->in_thought = in_thought;
+    c->earlier = c->tally;
     c->reader = calls_open(&(CallRules){.tools = c->rules->tools,
                                         .own = c->rules->syntax,
-                                        .rows = syntaxes,
-                                        .n_rows = N_SYNTAXES,
+                                        .ids = c->markers->ids,
+                                        .tool = tool,
+                                        .in_thought = in_thought,
                                         .bare = c->rules->bare_calls && !in_thought,
                                         .exact = c->rules->exact_calls,
                                         .single = c->rules->single_call});
 }
 
-static void read_calls(Calls *c, const Markers *m, int id, Slice bytes, bool in_thought) {
-    if (!c->reader) open_reader(c, in_thought);
-    CallMarker marker = NO_MARKER;
-    if (id == m->call_open) marker = OPENING_MARKER;
-    if (id == m->call_close) marker = CLOSING_MARKER;
-    calls_read(c->reader, bytes, marker);
+static void read_calls(Calls *c, int id, Slice bytes, bool in_thought) {
+    if (!c->reader) open_reader(c, in_thought, NULL);
+    calls_read(c->reader, bytes, marker_of(c->markers, id));
 
     if (!in_thought) {
         say_pieces(c);
@@ -485,21 +507,9 @@ static void read_calls(Calls *c, const Markers *m, int id, Slice bytes, bool in_
     if (held) c->n_held++;
 }
 
-// What was held was only thinking.
-static void release_thought(Calls *c) {
-    if (!c->in_thought) return;
-    say_thought(c, calls_held(c->reader));
-    calls_close(c->reader);
-    c->reader = NULL;
-    c->in_thought = false;
-    c->n_held = 0;
-}
-
-// The reply has ended. A thought that was cut short might yet have been closed, so only EOS makes its calls
-// count.
-static void end_calls(Calls *c, bool was_cut, bool at_eos) {
-    if (!c->are_wanted) return;
-    c->are_wanted = false;
+// The text that the reader was given has ended: by a marker, by the model's EOS, or because it `was_cut`. A
+// thought that was cut short might yet have been closed, so only EOS makes its calls count.
+static void close_reader(Calls *c, bool was_cut, bool at_eos) {
     if (!c->reader) return;
     calls_end(c->reader, was_cut);
 
@@ -509,13 +519,16 @@ static void end_calls(Calls *c, bool was_cut, bool at_eos) {
         say_pieces(c);
         c->n_held++;  // the EOS
     } else {
-        release_thought(c);
+        say_thought(c, calls_held(c->reader));
+        c->n_held = 0;
     }
+    calls_close(c->reader);
+    c->reader = NULL;
 }
 
 static bool has_its_only_call(const Calls *c) { return c->tally.n_whole && c->rules->single_call; }
 
-// ---- 7. The stream ----------------------------------------------------------
+// ---- 6. The stream ----------------------------------------------------------
 
 enum { MAX_LEADING = 8 };  // tokens of white space that may come before a thought
 
@@ -529,6 +542,7 @@ struct Stream {
     bool strip_space;                     // SentencePiece puts a space before a whole text
 
     Counter counter;
+    Header header;  // the latest, if the syntax has such
     Budget budget;
     Calls calls;
     Output out;
@@ -546,12 +560,22 @@ static size_t leading_newlines(Slice bytes) {
     return n;
 }
 
-// The place of the last thinking tag in the prompt's last turn, which follows its last control token; or -1.
+// Gives the bytes that are left once they no longer go on with the thought's label (R10).
+static Slice skip_label(Budget *b, Slice bytes) {
+    while (bytes.length && *b->label && *b->label == bytes.data[0]) {
+        b->label++;
+        bytes = (Slice){bytes.data + 1, bytes.length - 1};
+    }
+    return bytes;
+}
+
+// The place of the last thinking tag in the prompt's last turn, or -1. That turn follows the last control
+// token that is no marker.
 static int find_last_tag(const Markers *m, const Tokens *prompt) {
     for (int i = prompt->count - 1; i >= 0; i--) {
         int id = prompt->items[i];
         if (id == m->think_open || id == m->think_close) return i;
-        if (tokenizer_is_control(m->tokenizer, id)) break;
+        if (tokenizer_is_control(m->tokenizer, id) && !is_marker(m, id)) break;
     }
     return -1;
 }
@@ -562,12 +586,32 @@ static void read_prompt(Stream *s, const Tokens *prompt) {
     if (tag < 0) return;
     s->counter.phase = prompt->items[tag] == s->markers->think_open ? THINKING : ANSWERING;
     s->out.skip_newlines = s->rules.separate_reasoning;
+    if (s->counter.phase == THINKING) begin_thought(&s->budget, &s->rules.syntax->thought);
 
     for (int i = tag + 1; i < prompt->count; i++) {
         Slice bytes = tokenizer_bytes(s->markers->tokenizer, prompt->items[i]);
-        spend_token(&s->budget, bytes);
+        if (s->counter.phase == THINKING) spend_token(&s->budget, bytes);
+        bytes = skip_label(&s->budget, bytes);
+        if (bytes.length) s->budget.label = "";
         if (leading_newlines(bytes) < bytes.length) s->out.skip_newlines = false;
     }
+}
+
+// The reply goes on with the prompt's last message. After a prompt that has none, it is plain text (H4).
+static void read_headed_prompt(Stream *s, const Tokens *prompt) {
+    int start = prompt->count - 1;
+    while (start >= 0 && prompt->items[start] != s->markers->ids[START_MARKER]) start--;
+
+    s->counter.phase = ANSWERING;
+    for (int i = start; start >= 0 && i < prompt->count; i++) {
+        int id = prompt->items[i];
+        if (count_headed_token(&s->counter, &s->header, s->markers, id) == PART_THOUGHT)
+            spend_token(&s->budget, tokenizer_bytes(s->markers->tokenizer, id));
+    }
+
+    // The prompt's tokens never count.
+    s->counter.count = 0;
+    s->header.n_tokens = 0;
 }
 
 // A special token adds no text, so a stop string that spells one acts as its id (S8). Gives that id, or -1.
@@ -580,13 +624,20 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
     Stream *s = allocate(1, sizeof *s);
     s->markers = markers;
     s->rules = *rules;
+    if (!rules->syntax) s->rules.syntax = markers->syntax;
     s->out = (Output){.choice = choice, .include_stop = rules->include_stop};
-    s->calls = (Calls){.rules = &s->rules, .out = &s->out, .are_wanted = rules->tools != NULL};
+    s->calls = (Calls){.rules = &s->rules, .markers = markers, .out = &s->out};
 
     // How the reply begins.
-    s->budget = budget_start(markers, rules);
+    s->budget = budget_start(markers, &s->rules);
     if (s->budget.deadline < 0) s->rules.budget_message.length = 0;  // it would take the answer's room
-    read_prompt(s, prompt);
+    if (syntax_has_headers(markers->syntax)) {
+        read_headed_prompt(s, prompt);
+    } else {
+        s->counter.reopens = markers->syntax->thought.is_reserved;
+        s->calls.are_wanted = rules->tools != NULL;
+        read_prompt(s, prompt);
+    }
     s->strip_space = decoder_start(markers->tokenizer, rules->fresh_text).strip_space;
 
     // What ends it.
@@ -605,14 +656,39 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
     return s;
 }
 
+// A special token adds no text unless that is asked for, and nor does a reserved marker (R9).
+static bool is_hidden(const Stream *s, int id, bool is_for_reader) {
+    const Markers *m = s->markers;
+    bool is_thought_tag = id == m->think_open || id == m->think_close;
+    bool is_reserved = m->syntax->thought.is_reserved;
+    if (!is_thought_tag) is_reserved = m->syntax->calls.is_reserved && marker_of(m, id) != NO_MARKER;
+
+    // The call reader needs the text of its markers, and hides them itself.
+    if (s->rules.keep_special || (is_reserved && is_for_reader && !is_thought_tag)) return false;
+    if (is_reserved && s->rules.separate_reasoning) return true;
+    return tokenizer_is_special(m->tokenizer, id) && !(s->rules.keep_markers && is_marker(m, id));
+}
+
+// A label is not sent. But if the thought goes on otherwise, then what looked like one was its first words.
+static Slice read_label(Stream *s, Slice bytes) {
+    Budget *b = &s->budget;
+    Slice rest = skip_label(b, bytes);
+    const char *label = s->rules.syntax->thought.label;
+    Slice false_start = {label, *b->label && rest.length ? b->label - label : 0};
+    if (rest.length) b->label = "";
+    if (!s->rules.separate_reasoning) return bytes;
+
+    say(&s->out, EVENT_REASONING, false_start);
+    if (false_start.length) s->out.skip_newlines = false;
+    return rest;
+}
+
 // The bytes that a token adds to the reply.
-static inline Slice visible_bytes(Stream *s, int id) {
-    const Tokenizer *t = s->markers->tokenizer;
-    if (tokenizer_is_special(t, id)) {
-        bool is_kept = s->rules.keep_special || (s->rules.keep_markers && is_marker(s->markers, id));
-        if (!is_kept) return (Slice){0};
-    }
-    Slice bytes = tokenizer_bytes(t, id);
+static inline Slice visible_bytes(Stream *s, int id, bool is_for_reader) {
+    if (is_hidden(s, id, is_for_reader)) return (Slice){0};
+    Slice bytes = tokenizer_bytes(s->markers->tokenizer, id);
+    if (*s->budget.label && s->counter.phase == THINKING && id != s->markers->think_open)
+        bytes = read_label(s, bytes);
     if (!bytes.length) return bytes;
 
     // Drop the newlines after a tag, or else the space before the first word.
@@ -623,18 +699,32 @@ static inline Slice visible_bytes(Stream *s, int id) {
     return (Slice){bytes.data + skip, bytes.length - skip};
 }
 
+// A header has ended. Only a message that is addressed to a tool is read for calls (H1).
+static void begin_message(Stream *s) {
+    const HeaderSyntax *syntax = &s->markers->syntax->headers;
+    bool is_left_whole = !s->rules.separate_reasoning && !s->rules.tools;
+    s->calls.are_wanted = header_kind(&s->header, syntax) == CALL_MESSAGE && !is_left_whole;
+
+    Slice tool = header_tool(&s->header, syntax);
+    if (s->calls.are_wanted) open_reader(&s->calls, false, &tool);
+}
+
 // Sends a token's text where it belongs: to the reasoning, to a call, or to the content.
 static void send_token(Stream *s, int id, Part part) {
-    if (part == PART_FRAME) release_thought(&s->calls);
-    if (part == PART_FRAME && s->rules.separate_reasoning) {
-        end_text(&s->out);
-        s->out.skip_newlines = true;
+    // A frame or a header ends the text before it.
+    bool is_between = part == PART_FRAME || part == PART_HEADER;
+    if (is_between) close_reader(&s->calls, false, false);
+    if (part == PART_HEADER && s->counter.phase != UNDECIDED) begin_message(s);
+    if (is_between && s->rules.separate_reasoning) {
+        end_content(&s->out);
+        s->out.skip_newlines = !syntax_has_headers(s->markers->syntax);
         return;
     }
 
-    Slice bytes = visible_bytes(s, id);
-    if (s->calls.are_wanted && (part == PART_ANSWER || part == PART_THOUGHT)) {
-        read_calls(&s->calls, s->markers, id, bytes, part == PART_THOUGHT);
+    bool is_for_reader = s->calls.are_wanted && (part == PART_ANSWER || part == PART_THOUGHT);
+    Slice bytes = visible_bytes(s, id, is_for_reader);
+    if (is_for_reader) {
+        read_calls(&s->calls, id, bytes, part == PART_THOUGHT);
         return;
     }
 
@@ -664,6 +754,16 @@ static Tag tag_of(const Stream *s, int id, bool is_ender) {
 
     bool may_lead = s->n_tokens <= MAX_LEADING && m->think_open >= 0 && !is_ender;
     return may_lead && is_blank(tokenizer_bytes(m->tokenizer, id)) ? TAG_BLANK : TAG_NONE;
+}
+
+// Puts a token through the one of the two machines that the syntax needs.
+static Part find_part(Stream *s, int id, bool is_ender) {
+    bool was_thinking = s->counter.phase == THINKING;
+    Part part = syntax_has_headers(s->markers->syntax)
+                    ? count_headed_token(&s->counter, &s->header, s->markers, id)
+                    : count_token(&s->counter, tag_of(s, id, is_ender));
+    if (s->counter.phase == THINKING && !was_thinking) begin_thought(&s->budget, &s->rules.syntax->thought);
+    return part;
 }
 
 static Event *add_counted_event(Stream *s, EventKind kind, Slice text, int id) {
@@ -709,7 +809,8 @@ Pushed stream_push(Events *events, Stream *s, int id) {
     bool may_stop = s->n_tokens > s->rules.min_tokens;
 
     // Count the token, and charge it to the budget.
-    Part part = count_token(&s->counter, tag_of(s, id, is_ender));
+    int count_before = s->counter.count;
+    Part part = find_part(s, id, is_ender);
     if (part == PART_THOUGHT && s->budget.is_limited)
         spend_token(&s->budget, tokenizer_bytes(s->markers->tokenizer, id));
     if (s->budget.ending.count) s->budget.n_forced++;
@@ -723,7 +824,8 @@ Pushed stream_push(Events *events, Stream *s, int id) {
     // An ender is no part of a call.
     if (is_ender) {
         out->armed = may_stop;
-        end_calls(&s->calls, false, is_eos(s, id));
+        close_reader(&s->calls, false, is_eos(s, id));
+        s->calls.are_wanted = false;
     }
 
     // Send its text. An ender's is sent only on request, and then no stop string cuts it (S7).
@@ -734,7 +836,7 @@ Pushed stream_push(Events *events, Stream *s, int id) {
     // If the reply ends here, send all that is still held.
     bool is_last = is_ender || is_at_limit || out->stopped_by || has_its_only_call(&s->calls);
     if (is_last) {
-        end_calls(&s->calls, true, false);
+        close_reader(&s->calls, true, false);
         end_content(out);
     }
 
@@ -744,7 +846,7 @@ Pushed stream_push(Events *events, Stream *s, int id) {
     if (is_last) add_finish(s, is_ender && !out->stopped_by ? id : -1);
 
     // Adding an event may move the others, so their addresses are taken last.
-    Pushed pushed = {.is_reasoning = part == PART_THOUGHT || part == PART_FRAME};
+    Pushed pushed = {.is_reasoning = s->counter.count > count_before, .is_header = part == PART_HEADER};
     pushed.token = &events->list.items[place];
     pushed.token->is_reasoning = pushed.is_reasoning;
     if (is_last) pushed.finish = &events->list.items[place + 1];
@@ -789,7 +891,7 @@ int stream_fit_token(Stream *s, int drawn) {
 }
 
 HeldCall stream_held_call(const Stream *s) {
-    if (!s->calls.n_held) return NO_CALL_HELD;
+    if (!s->calls.n_held || !s->calls.reader) return NO_CALL_HELD;
     return calls_tally(s->calls.reader).n_whole ? WHOLE_CALL_HELD : PART_OF_CALL_HELD;
 }
 

@@ -330,7 +330,7 @@ static Division divide_slowly(const History *h) {
         if (id == h->markers.think_open || id == h->markers.think_close) {
             d.start = id == THINK ? THINKING : ANSWERING;
             d.after_tag = i + 1;
-        } else if (tokenizer_is_control(h->markers.tokenizer, id)) {
+        } else if (tokenizer_is_control(h->markers.tokenizer, id) && id != CALL_BEGIN && id != CALL_END) {
             d.start = UNDECIDED;
         }
     }
@@ -364,7 +364,7 @@ static void add_byte(Bytes *b, char byte, int token) {
     b->length++;
 }
 
-static bool is_hidden(const History *h, int id) {
+static bool is_hidden_slowly(const History *h, int id) {
     const Rules *r = &h->rules;
     if (is_ender_slowly(h, id) && !r->include_stop) return true;
     if (r->keep_special || (r->keep_markers && id >= THINK && id <= CALL_END)) return false;
@@ -390,7 +390,7 @@ static void split_slowly(Bytes *thought, Bytes *content, const History *h, const
             continue;
         }
 
-        Slice bytes = is_hidden(h, h->ids[i]) ? (Slice){0} : bytes_of(h, h->ids[i]);
+        Slice bytes = is_hidden_slowly(h, h->ids[i]) ? (Slice){0} : bytes_of(h, h->ids[i]);
         for (size_t j = 0; j < bytes.length; j++) {
             only_newlines &= bytes.data[j] == '\n';
             bool is_dropped = only_newlines || (is_first && h->rules.fresh_text && bytes.data[j] == ' ');
@@ -957,7 +957,8 @@ static int finish_of(const Outcome *o) { return o->is_finished ? (int)o->finish 
 // All that has been said once the text is written, and how the reply has ended, if it has.
 TEST(calls_become_events_and_end_as_they_must) {
     static const Syntax own = {
-        .calls = {.body = NAME_IN_JSON, .open = "", .name_key = "\"n\"", .arguments_key = "\"a\""}};
+        .calls = {
+            .body = NAME_IN_JSON, .open = "<tool_call>", .name_key = "\"n\"", .arguments_key = "\"a\""}};
     const Slice several[] = {slice_of("1"), slice_of("2"), slice_of("3"), slice_of("xyz")};
     // clang-format off
     const struct {

@@ -41,7 +41,7 @@ static void load_templates(Chat *chat, const Checkpoint *checkpoint, const char 
 Chat *chat_open(const Checkpoint *checkpoint, const char *override, const cJSON *defaults, Error *error) {
     Chat *chat = allocate(1, sizeof *chat);
     chat->tokenizer = checkpoint->tokenizer;
-    chat->habits.syntax.thought = usual_thought_syntax(chat->tokenizer);
+    chat->habits.syntax = syntax_without_calls(markers_find(chat->tokenizer).syntax);
     chat->habits.end_of_turn = -1;
 
     chat->variables = cJSON_Duplicate(checkpoint->special_tokens, true);

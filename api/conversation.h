@@ -95,7 +95,6 @@ void tools_describe(Text *out, const cJSON *tools, const char *example_call);
 static const JsonStyle PYTHON_STYLE = {.comma = ", ", .colon = ": "};
 
 // trials.c
-ThoughtSyntax usual_thought_syntax(const Tokenizer *t);  // the first row's whose marker is a token
 void find_habits(Chat *chat);
 
 // Writes a tag so that a template's string operations cannot find it. See TOKEN_BREAK.

@@ -26,26 +26,18 @@ struct Engine {
 
 // ---- 1. Opening and closing -------------------------------------------------
 
-static void add_eos(Markers *m, int id) {
-    for (int i = 0; i < m->n_eos; i++)
-        if (m->eos[i] == id) return;
-    if (m->n_eos < MAX_EOS_IDS) m->eos[m->n_eos++] = id;
-}
+void engine_use_syntax(Engine *e, const Syntax *syntax) {
+    const Checkpoint *checkpoint = e->checkpoint;
+    int vocab = engine_model(e)->vocab_size;
+    Markers *m = &e->markers;
+    *m = markers_of(syntax, checkpoint->tokenizer, vocab);
 
-// A tokenizer may have more ids than the model has logits. Those can never be drawn, so they mark nothing.
-static Markers usable_markers(const Checkpoint *checkpoint, int vocab) {
-    Markers m = markers_find(checkpoint->tokenizer);
-    if (m.think_open >= vocab || m.think_close >= vocab) {
-        m.think_open = -1;
-        m.think_close = -1;
-    }
-    if (m.call_open >= vocab) m.call_open = -1;
+    for (int i = 0; i < checkpoint->eos_ids.count; i++)
+        if (checkpoint->eos_ids.items[i] < vocab) markers_add_eos(m, checkpoint->eos_ids.items[i]);
 
-    for (int i = 0; i < checkpoint->eos_ids.count; i++) {
-        int id = checkpoint->eos_ids.items[i];
-        if (id >= 0 && id < vocab) add_eos(&m, id);
-    }
-    return m;
+    // Not every config names the markers that end a reply's last message.
+    markers_add_eos(m, m->ids[LAST_MARKER]);
+    markers_add_eos(m, m->ids[OTHER_LAST_MARKER]);
 }
 
 static void engine_free(Engine *e) {
@@ -70,7 +62,7 @@ static Engine *engine_new(const char *model, const Options *options, Error *erro
         return NULL;
     }
 
-    e->markers = usable_markers(e->checkpoint, engine_model(e)->vocab_size);
+    engine_use_syntax(e, markers_find(e->checkpoint->tokenizer).syntax);
     e->core = engine_core_open(e->model, &e->options, &e->markers, &e->inbox);
     return e;
 }

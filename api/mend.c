@@ -233,9 +233,9 @@ static void put_pairs_body(Text *out, const cJSON *function, const CallSyntax *s
     const cJSON *arguments = json_get(function, "arguments");
     if (cJSON_IsObject(arguments)) {
         for (const cJSON *value = arguments->child; value; value = value->next) {
-            text_printf(out, "%s%s%s%s", syntax->key_open, value->string, syntax->key_close, gap);
+            text_printf(out, "%s%s%s%s", syntax->key_open, value->string, syntax->key_close, syntax->padding);
             put_value(out, value);
-            text_printf(out, "%s%s%s", gap, syntax->value_close, gap);
+            text_printf(out, "%s%s%s", syntax->padding, syntax->value_close, gap);
         }
     } else {
         put_value(out, arguments);

@@ -60,7 +60,7 @@ static const char *find_inline_thought_end(const char *reply, bool has_thought_a
 static void disarm_reply(char **reply, bool has_thought_apart, const Chat *chat) {
     const ThoughtSyntax *thought = &chat->habits.syntax.thought;
     const CallSyntax *calls = &chat->habits.syntax.calls;
-    if (!calls->open) calls = &syntaxes[JSON_IN_TAGS].calls;
+    if (!calls->open || calls->is_reserved) calls = &syntaxes[JSON_IN_TAGS].calls;
     const char *tags[] = {thought->open, thought->close, calls->open, calls->close};
     const char first_bytes[] = {tags[0][0], tags[1][0], tags[2][0], tags[3][0], '\0'};
     const char *thought_end = find_inline_thought_end(*reply, has_thought_apart, thought);

@@ -11,15 +11,20 @@ static bool expects_thoughts(const Settings *s) {
     Thinking by_default = thinking_read(NULL, s->fields, NULL, &(Problem){0});
     bool limits_thoughts = by_default.budget > 0 || json_get(s->fields, "reasoning_budget_message") ||
                            json_get(s->fields, "reserve_answer_tokens");
-    return s->expects_thoughts || limits_thoughts || strstr(chat_source(s->service.chat), "think>");
+    if (s->expects_thoughts || limits_thoughts) return true;
+
+    const char *source = chat_source(s->service.chat);
+    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++)
+        if (strstr(source, row->thought.open)) return true;
+    return strstr(source, "think>");
 }
 
 // Thoughts and calls are known by their tags' token ids. If they are expected and cannot be, say so at once.
 static void warn_of_missing_tags(const Settings *s) {
     if (expects_thoughts(s) && engine_markers(s->service.engine)->think_open < 0)
         fputs(
-            "ponder: warning: the tokenizer has no <think> and </think> tokens, so reasoning cannot be split "
-            "from the answer, counted or given a budget. Any that the model writes will be content\n",
+            "ponder: warning: the tokenizer has no <think> and </think> tokens, nor those of another syntax, so "
+            "reasoning cannot be split from the answer, counted or given a budget. Any that the model writes will be content\n",
             stderr);
     if (s->expects_calls && !syntax_has_calls(chat_syntax(s->service.chat)))
         fputs("ponder: warning: --tool-call-parser cannot be honoured: the chat template has no known syntax "
@@ -48,6 +53,7 @@ bool service_open(Settings *s, Error *error) {
     service->chat = chat_open(engine_checkpoint(service->engine), s->chat_template, s->variables, error);
     if (!service->chat) return false;
 
+    engine_use_syntax(service->engine, chat_syntax(service->chat));
     warn_of_missing_tags(s);
     return check_defaults(service, error);
 }

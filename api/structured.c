@@ -30,12 +30,10 @@ static struct {
 
 // A token that stands for no bytes is never allowed.
 static Slice grammar_bytes_of(const Markers *m, int id) {
-    if (id == m->call_open) return slice_of(CALL_OPEN);
-    if (id == m->call_close) return slice_of(CALL_CLOSE);
-    if (id == m->think_open || id == m->think_close || tokenizer_is_control(m->tokenizer, id))
-        return slice_of("");
+    if (marker_of(m, id) != NO_MARKER) return marker_in_grammar(marker_of(m, id));
+    if (is_marker(m, id) || tokenizer_is_control(m->tokenizer, id)) return slice_of("");
 
-    // No ordinary token may spell a part of what stands for the two tags.
+    // No ordinary token may spell a part of what stands for a marker.
     Slice bytes = tokenizer_bytes(m->tokenizer, id);
     if (memchr(bytes.data, CALL_OPEN[0], bytes.length) || memchr(bytes.data, CALL_CLOSE[0], bytes.length))
         return slice_of("");
@@ -46,7 +44,7 @@ static void index_words(const Markers *m) {
     pthread_mutex_lock(&words.lock);
     if (!words.index) {
         words.count = tokenizer_size(m->tokenizer);
-        words.call_open = m->call_open;
+        words.call_open = m->ids[OPENING_MARKER];
         words.tokens = allocate(words.count, sizeof *words.tokens);
         for (int id = 0; id < words.count; id++) words.tokens[id] = grammar_bytes_of(m, id);
         words.index = token_index_new(words.tokens, words.count);
@@ -64,6 +62,9 @@ static void index_words(const Markers *m) {
 //   bound           the whole answer fits the grammar: a schema, or a forced call
 //   bound or call   the same, unless the answer opens with a tool call: a schema, with tools on offer
 //   free            the text is free, but each call fits the grammar from <tool_call> on: strict tools
+//
+// The last two go by Qwen's marker, and leave the rest of the reply as free as it is with no grammar. Where
+// markers are reserved, the grammar itself has the call beside the answer, and so is always bound.
 
 typedef struct {
     const Grammar *grammar;
@@ -162,46 +163,82 @@ static const char *form_field(const Ask *ask) {
     return ask->form_field ? ask->form_field : "response_format";
 }
 
-static Grammar *compile_answer(Ask *ask, Error *error) {
-    if (ask->form == ANSWER_CHOICE) return schema_compile_choice(ask->schema, error);
-    if (ask->form == ANSWER_REGEX) return schema_compile_regex(ask->schema->valuestring, error);
+// The tools that may be called: the one that is named, or else all.
+static const cJSON *callable_tools(Ask *ask) {
+    const char *named = ask->tool_choice.name;
+    cJSON *callable = ask_keep(ask, cJSON_CreateArray());
+    cJSON *tool;
+    cJSON_ArrayForEach (tool, ask->request.rules.tools)
+        if (!named || json_is(json_get(tool, "function"), "name", named))
+            cJSON_AddItemReferenceToArray(callable, tool);
+    return callable;
+}
+
+static ReplyStart start_after(const Ask *ask, const Tokens *prompt) {
+    Stream *stream = stream_open(engine_markers(ask->service->engine), &ask->request.rules, prompt, 0);
+    Phase phase = stream_phase(stream);
+    stream_close(stream);
+    if (phase == UNDECIDED) return AT_HEADER;
+    return phase == THINKING ? AFTER_THOUGHT : IN_ANSWER;
+}
+
+// A grammar that holds headers must begin where the prompt ends.
+static bool find_start(ReplyShape *shape, const Ask *ask, Problem *p) {
+    for (int i = 0; i < ask->prompts.count && syntax_has_headers(shape->syntax); i++) {
+        ReplyStart start = start_after(ask, &ask->prompts.items[i]);
+        if (i && start != shape->start)
+            return refuse(p, "prompt",
+                          "prompts that share a grammar must all end in the same part of a message");
+        shape->start = start;
+    }
+    return true;
+}
+
+// A refusal is laid on `field`.
+static bool constrain_to(Ask *ask, ReplyShape shape, void *(*start)(void *), const char *field, Problem *p) {
+    const Markers *markers = engine_markers(ask->service->engine);
+    shape.syntax = markers->syntax;
+    shape.ids = markers->ids;
+    if (!find_start(&shape, ask, p)) return false;
+
+    Error error;
+    Grammar *grammar = schema_compile_reply(&shape, &error);
+    if (!grammar) return refuse(p, field, "%s", error.message);
+    if (shape.tools) ask->request.rules.exact_calls = true;
+    constrain(ask, grammar, start);
+    return true;
+}
+
+static ReplyShape shape_of_answer(Ask *ask) {
+    if (ask->form == ANSWER_CHOICE) return (ReplyShape){.answer = CHOICE_ANSWER, .schema = ask->schema};
+    if (ask->form == ANSWER_REGEX)
+        return (ReplyShape){.answer = REGEX_ANSWER, .regex = ask->schema->valuestring};
     const cJSON *schema = ask->schema ? ask->schema : ask_keep(ask, cJSON_Parse("{\"type\":\"object\"}"));
-    return ask->loose_schema ? schema_compile_loosely(schema, error) : schema_compile(schema, error);
+    return (ReplyShape){.answer = ask->loose_schema ? LOOSE_JSON_ANSWER : JSON_ANSWER, .schema = schema};
 }
 
 static bool constrain_answer(Ask *ask, Problem *p) {
-    Error error;
-    Grammar *grammar = compile_answer(ask, &error);
-    if (!grammar) return refuse(p, form_field(ask), "%s", error.message);
+    Rules *rules = &ask->request.rules;
+    ReplyShape shape = shape_of_answer(ask);
 
     // Without tags, a call could not be told from the answer.
-    Rules *rules = &ask->request.rules;
     if (rules->bare_calls) rules->tools = NULL;
-    constrain(ask, grammar, rules->tools ? start_bound_or_call : start_bound);
-    return true;
+    if (rules->tools && rules->syntax->calls.is_reserved) {
+        shape.tools = rules->tools;
+        shape.parallel = !rules->single_call;
+    }
+    bool may_leave = rules->tools && !shape.tools;
+    return constrain_to(ask, shape, may_leave ? start_bound_or_call : start_bound, form_field(ask), p);
 }
 
 // Unless they are forced, calls are held to their tools' schemas but need not be made.
 static bool constrain_calls(Ask *ask, bool is_forced, Problem *p) {
-    Rules *rules = &ask->request.rules;
-
-    // The tools that may be called: the one that is named, or else all.
-    const char *named = ask->tool_choice.name;
-    cJSON *callable = cJSON_CreateArray();
-    cJSON *tool;
-    cJSON_ArrayForEach (tool, rules->tools)
-        if (!named || json_is(json_get(tool, "function"), "name", named))
-            cJSON_AddItemReferenceToArray(callable, tool);
-
-    Error error;
-    Grammar *grammar =
-        schema_compile_calls(callable, rules->syntax, is_forced && !rules->single_call, &error);
-    cJSON_Delete(callable);
-    if (!grammar) return refuse(p, "tools", "%s", error.message);
-
-    rules->exact_calls = true;
-    constrain(ask, grammar, is_forced ? start_bound : start_free);
-    return true;
+    const Rules *rules = &ask->request.rules;
+    bool is_bound = is_forced || rules->syntax->calls.is_reserved;
+    ReplyShape shape = {.answer = is_bound && !is_forced ? ANY_ANSWER : NO_ANSWER,
+                        .tools = callable_tools(ask),
+                        .parallel = is_bound && !rules->single_call};
+    return constrain_to(ask, shape, is_bound ? start_bound : start_free, "tools", p);
 }
 
 static bool has_strict_tool(const cJSON *tools) {

@@ -3,10 +3,10 @@
  * This runs once, when the template is loaded. Nothing is concluded from the model's name: people tune one
  * family with another's template, and edit templates by hand.
  *
- *   3. Thinking              how a thought is spelt
- *   4. Calls                 which row of the table of syntaxes they are written in
- *   5. The end of a turn     the token after a reply
- *   6. All the trials */
+ *   1. Thinking              which row of the table of syntaxes has its thoughts, and how they are framed
+ *   2. Calls                 which row has its calls
+ *   3. The end of a turn     the token after a reply
+ *   4. All the trials */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -16,12 +16,30 @@ static Text render(const Chat *chat, const char *letters, const char *fields) {
     return trial_prompt(chat, letters, fields);
 }
 
-// ---- 3. Thinking ------------------------------------------------------------
+// ---- 1. Thinking ------------------------------------------------------------
 
-ThoughtSyntax usual_thought_syntax(const Tokenizer *t) {
-    for (int row = 0; row < N_SYNTAXES; row++)
-        if (tokenizer_find(t, slice_of(syntaxes[row].thought.open)) >= 0) return syntaxes[row].thought;
-    return syntaxes[0].thought;
+// Does the template put this row's header before a reply? Or else, does it speak of the row's markers?
+static bool uses_thoughts_of(const Chat *chat, const Syntax *row) {
+    const char *source = chat->source.data;
+    if (!syntax_has_headers(row))
+        return strstr(source, row->thought.open) || strstr(source, row->thought.close);
+
+    Text prompt = render(chat, "UAU", "{}");
+    bool has_header = strstr(text_slice(&prompt).data, row->headers.answers[0]) != NULL;
+    text_free(&prompt);
+    return has_header;
+}
+
+// A tokenizer may have the markers of several rows, and then the template decides. If that names none, a pair
+// of markers can do no harm, whereas a reply that is read for headers must have them.
+static const Syntax *find_thought_row(const Chat *chat) {
+    const Syntax *unnamed = NULL;
+    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++) {
+        if (!can_mark_thoughts(row, chat->tokenizer)) continue;
+        if (uses_thoughts_of(chat, row)) return row;
+        if (!unnamed && !syntax_has_headers(row)) unnamed = row;
+    }
+    return unnamed ? unnamed : &syntaxes[JSON_IN_TAGS];
 }
 
 static void set_frame(char frame[MAX_THOUGHT_FRAME], const char *text, size_t length) {
@@ -73,11 +91,15 @@ static bool read_empty_thought(ThoughtSyntax *syntax, const Text *prompt) {
 static void read_opening_tag(ThoughtSyntax *syntax, const Text *prompt) {
     char after[MAX_THOUGHT_FRAME];
     if (read_word(after, find_in_reply(prompt, syntax->open), syntax->open) && !*after)
-        *syntax = (ThoughtSyntax){.open = syntax->open, .close = syntax->close};
+        *syntax =
+            (ThoughtSyntax){.open = syntax->open, .close = syntax->close, .is_reserved = syntax->is_reserved};
 }
 
 // The best evidence comes first. With none, the row's usual white space stays.
 static void find_thought_frame(Chat *chat) {
+    // A label or a header is more than white space, and is the same in its whole family.
+    if (chat->habits.syntax.thought.label || syntax_has_headers(&chat->habits.syntax)) return;
+
     Text past = render(chat, "UW", "{" SWITCHED("true") ",\"add_generation_prompt\":false}");
     Text off = render(chat, "U", "{" SWITCHED("false") "}");
     Text on = render(chat, "U", "{" SWITCHED("true") "}");
@@ -92,7 +114,7 @@ static void find_thought_frame(Chat *chat) {
     text_free(&on);
 }
 
-// ---- 4. Calls ---------------------------------------------------------------
+// ---- 2. Calls ---------------------------------------------------------------
 // A template writes a past call as its model writes a new one. So the right row is the one by which stream.c
 // reads that call back.
 
@@ -122,8 +144,12 @@ static bool is_trial_call(Events *events) {
 }
 
 // `whole` is a conversation with one call, and `question` the prompt to which that is the reply.
-static bool reads_back(const Markers *markers, const Syntax *row, const Tokens *question,
+static bool reads_back(const Chat *chat, const CallSyntax *calls, const Tokens *question,
                        const Tokens *whole) {
+    Syntax syntax = chat->habits.syntax;
+    syntax.calls = *calls;
+    Markers markers = markers_of(&syntax, chat->tokenizer, INT32_MAX);
+
     // The reply begins where the two differ.
     Tokens prompt = {.items = whole->items};
     while (prompt.count < MIN(question->count, whole->count) &&
@@ -136,10 +162,9 @@ static bool reads_back(const Markers *markers, const Syntax *row, const Tokens *
                    .thinking_budget = -1,
                    .separate_reasoning = true,
                    .tools = tools,
-                   .bare_calls = syntax_has_bare_calls(row),
-                   .single_call = true,
-                   .syntax = row};
-    Stream *stream = stream_open(markers, &rules, &prompt, 0);
+                   .bare_calls = is_bare_call(calls),
+                   .single_call = true};
+    Stream *stream = stream_open(&markers, &rules, &prompt, 0);
     Events events = {0};
     for (int i = prompt.count; i < whole->count; i++) {
         stream_push(&events, stream, whole->items[i]);
@@ -147,17 +172,51 @@ static bool reads_back(const Markers *markers, const Syntax *row, const Tokens *
     }
 
     // The reader forgives a call in another row's form, so ask which row it went by.
-    bool is_read = is_trial_call(&events) && stream_call_syntax(stream) == &row->calls;
+    bool is_read = is_trial_call(&events) && stream_call_syntax(stream) == &syntax.calls;
     events_free(&events);
     stream_close(stream);
     cJSON_Delete(tools);
     return is_read;
 }
 
+// The reader also forgives white space, in which alone two rows may differ. A grammar must have the right
+// one.
+static bool has_gap_of(const Text *prompt, const CallSyntax *syntax) {
+    if (syntax->body != NAME_THEN_PAIRS) return true;
+    Text head = {0};
+    text_printf(&head, "trial1x%s%s%s", or_empty(syntax->name_close), or_empty(syntax->gap),
+                syntax->key_open);
+    bool is_found = strstr(text_slice(prompt).data, head.data) != NULL;
+    text_free(&head);
+    return is_found;
+}
+
+static const Syntax *find_row_that_reads_back(const Chat *chat) {
+    Text prompt = render(chat, "UCR", "{" ONE_TOOL "}");
+    Tokens question = render_ids(chat, "U");
+    Tokens whole = render_ids(chat, "UCR");
+
+    // Headed calls go only with their own headers.
+    const char *own_end = or_empty(chat->habits.syntax.headers.end);
+    const Syntax *found = NULL;
+    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++) {
+        if (strcmp(or_empty(row->headers.end), own_end) != 0) continue;
+        bool is_better = !found || (!has_gap_of(&prompt, &found->calls) && has_gap_of(&prompt, &row->calls));
+        if (is_better && reads_back(chat, &row->calls, &question, &whole)) found = row;
+    }
+
+    text_free(&prompt);
+    free(question.items);
+    free(whole.items);
+    return found;
+}
+
 // Some templates ignore past calls, as SmolLM3's does, but show how one begins in their instructions for
 // tools. Without a marker that could not be told from the list of the tools themselves.
-static bool shows_form(const Text *prompt, const Markers *markers, const CallSyntax *syntax) {
-    if (!syntax->open || markers->call_open < 0) return false;
+static bool shows_form(const Chat *chat, const Text *prompt, const CallSyntax *syntax) {
+    if (!syntax->open || syntax->is_reserved || syntax_has_headers(&chat->habits.syntax)) return false;
+    if (tokenizer_find(chat->tokenizer, slice_of(syntax->open)) < 0) return false;
+
     const char *body = syntax->body == NAME_IN_JSON ? "{\"" : syntax->name_open;
     const char *text = text_slice(prompt).data;
     for (const char *at = strstr(text, syntax->open); at; at = strstr(at, syntax->open)) {
@@ -169,27 +228,18 @@ static bool shows_form(const Text *prompt, const Markers *markers, const CallSyn
 
 // The mends must be known, since some templates cannot write a call without them.
 static CallSyntax find_call_syntax(const Chat *chat) {
-    Markers markers = markers_find(chat->tokenizer);
-    const Syntax *found = NULL;
-
     // A call that a mend had to write says nothing of the template.
-    if (!(chat->habits.mends[true] & CALLS_IN_CONTENT)) {
-        Tokens question = render_ids(chat, "U");
-        Tokens whole = render_ids(chat, "UCR");
-        for (int row = 0; row < N_SYNTAXES && !found; row++)
-            if (reads_back(&markers, &syntaxes[row], &question, &whole)) found = &syntaxes[row];
-        free(question.items);
-        free(whole.items);
-    }
+    bool writes_calls = !(chat->habits.mends[true] & CALLS_IN_CONTENT);
+    const Syntax *found = writes_calls ? find_row_that_reads_back(chat) : NULL;
 
     Text instructions = render(chat, "U", "{" ONE_TOOL "}");
     for (int row = 0; row < N_SYNTAXES && !found; row++)
-        if (shows_form(&instructions, &markers, &syntaxes[row].calls)) found = &syntaxes[row];
+        if (shows_form(chat, &instructions, &syntaxes[row].calls)) found = &syntaxes[row];
     text_free(&instructions);
     return found ? found->calls : (CallSyntax){.body = NO_CALLS_KNOWN};
 }
 
-// ---- 5. The end of a turn ---------------------------------------------------
+// ---- 3. The end of a turn ---------------------------------------------------
 // A base model that is tuned to chat keeps the EOS of its documents, and often no file names the token that
 // it learnt to end a turn with. The template shows it: it is what comes after a reply.
 
@@ -204,8 +254,8 @@ static bool read_turn_end(Chat *chat, const char *after) {
     int id = ids.count ? ids.items[0] : -1;
     free(ids.items);
     if (id >= 0 && tokenizer_find(chat->tokenizer, tokenizer_bytes(chat->tokenizer, id)) == id) {
-        Markers markers = markers_find(chat->tokenizer);
-        if (!is_marker(&markers, id)) h->end_of_turn = id;
+        Markers markers = markers_of(&h->syntax, chat->tokenizer, INT32_MAX);
+        if (!is_marker(&markers, id) || marker_of(&markers, id) == LAST_MARKER) h->end_of_turn = id;
         return true;
     }
 
@@ -229,7 +279,7 @@ static void find_end_of_turn(Chat *chat) {
     if (!try_turn_end(chat, "UA")) try_turn_end(chat, "UAU");
 }
 
-// ---- 6. All the trials ------------------------------------------------------
+// ---- 4. All the trials ------------------------------------------------------
 
 void find_habits(Chat *chat) {
     Habits *h = &chat->habits;
@@ -238,6 +288,7 @@ void find_habits(Chat *chat) {
     // A template that can read parts itself puts nothing between them. For the others, vLLM puts a newline.
     h->part_separator = strstr(source, ".text") || strstr(source, "['text']") ? "" : "\n";
 
+    h->syntax = syntax_without_calls(find_thought_row(chat));
     find_thought_frame(chat);
     find_switches(chat);
     find_mends(chat, false);

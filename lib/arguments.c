@@ -11,7 +11,7 @@
  *
  *   1. Types
  *   2. Members    one for each key
- *   3. From JSON
+ *   3. From JSON   and from Gemma's spelling of it
  *   4. From raw text
  *   5. Doubts */
 #include "arguments.h"
@@ -132,7 +132,7 @@ void arguments_start(Arguments *a, const cJSON *schema, bool is_exact) {
 }
 
 void arguments_free(Arguments *a) {
-    Text *texts[] = {&a->json, &a->left_out, &a->name, &a->lead, &a->value};
+    Text *texts[] = {&a->json, &a->left_out, &a->name, &a->lead, &a->value, &a->bare_key, &a->respelt};
     for (size_t i = 0; i < COUNT(texts); i++) text_free(texts[i]);
     numbering_free(&a->keys);
     free(a->declared.items);
@@ -239,10 +239,37 @@ LiteralEvent arguments_read_json(Arguments *a, Slice *bytes) {
     return LITERAL_GOES_ON;
 }
 
+// Gemma's spelling differs only in its keys and strings. So those are spelt anew, and read as JSON:
+//
+//   {city:<|"|>a "b"<|"|>,n:[2]}   ->   {"city":"a \"b\"","n":[2]}
+LiteralEvent arguments_read_marked(Arguments *a, Slice bytes, bool is_quote) {
+    Text *json = &a->respelt;
+    text_truncate(json, 0);
+    bool begins_key = a->literal.place == BEFORE_KEY && !strchr(" \t\r\n}\"'", bytes.data[0]);
+
+    if (is_quote) {
+        if (a->bare_key.length) return LITERAL_WRONG;
+        a->in_raw_string = !a->in_raw_string;
+        text_put_char(json, '"');
+    } else if (a->in_raw_string) {
+        put_escaped(json, bytes);
+    } else if (a->bare_key.length && slice_is(bytes, ":")) {
+        put_string(json, trimmed(text_slice(&a->bare_key)));
+        text_put_char(json, ':');
+        text_truncate(&a->bare_key, 0);
+    } else {
+        text_add(a->bare_key.length || begins_key ? &a->bare_key : json, bytes.data, bytes.length);
+    }
+
+    Slice respelt = text_slice(json);
+    return arguments_read_json(a, &respelt);
+}
+
 // ---- 4. From raw text -------------------------------------------------------
 
-void arguments_begin_raw(Arguments *a, Slice key) {
+void arguments_begin_raw(Arguments *a, Slice key, bool is_string) {
     begin_member(a, key);
+    if (is_string && a->types & JSON_STRINGS) a->types = JSON_STRINGS;
     a->lead.length = 0;
     put_string(&a->lead, key);
     text_put_char(&a->lead, ':');

@@ -27,6 +27,10 @@ typedef struct {
     bool flows;  // its value goes straight into the JSON, and is not gathered to be judged at its end
     Text name, lead, value;  // the lead is the JSON that goes before the value
     Literal literal;
+
+    // Where strings stand between markers.
+    bool in_raw_string;
+    Text bare_key, respelt;
 } Arguments;
 
 void arguments_start(Arguments *a, const cJSON *schema, bool is_exact);  // `a` is {0}, or was used before
@@ -37,9 +41,12 @@ void arguments_free(Arguments *a);
 // Takes bytes off the front. Gives LITERAL_GOES_ON, LITERAL_ENDS when the object does, or LITERAL_WRONG.
 LiteralEvent arguments_read_json(Arguments *a, Slice *bytes);
 
+// The same in Gemma's spelling: {city:<|"|>Oslo<|"|>,n:2}. It takes one byte, or one whole marker.
+LiteralEvent arguments_read_marked(Arguments *a, Slice bytes, bool is_quote);
+
 // ---- Written as pairs of a key and raw text ----
 
-void arguments_begin_raw(Arguments *a, Slice key);
+void arguments_begin_raw(Arguments *a, Slice key, bool is_string);  // the model has said that it is one
 void arguments_add_raw(Arguments *a, Slice bytes);
 bool arguments_end_raw(Arguments *a);  // false if the key already has another value
 

@@ -4,8 +4,9 @@
  * else to return it as text. A slip is mended only where it has one likely meaning, since a wrong call gets
  * run and a text only gets read.
  *
- *   IN_TEXT --> BEFORE_BODY --+--> IN_JSON <--> IN_ARGUMENTS --+--> AFTER_BODY --> IN_TEXT
- *                             +--> IN_PAIRS <--> IN_VALUE -----+
+ *   IN_TEXT --> BEFORE_BODY --+--> IN_JSON <--> IN_ARGUMENTS --------------+--> AFTER_BODY --> IN_TEXT
+ *                             +--> IN_NAME --+--> IN_OBJECT ---------------+
+ *                             +--------------+--> IN_PAIRS <--> IN_VALUE --+
  *
  * The text is cut into lexemes: a tag, a marker, or else a byte. Each state has a function that takes one. It
  * returns false if it has changed the state and left the lexeme to the new one.
@@ -16,9 +17,10 @@
  *   1. Pieces            what comes out
  *   2. A call            begun, and then handed over or given up
  *   3. A body in JSON
- *   4. A body in tags
- *   5. Around a body     markers, and what models put in their place
- *   6. Lexemes           what goes in */
+ *   4. A name by itself  and the object that follows it
+ *   5. A body in tags
+ *   6. Around a body     markers, and what models put in their place
+ *   7. Lexemes           what goes in */
 #include "calls.h"
 
 #include <ctype.h>
@@ -31,7 +33,10 @@ typedef enum {
     BEFORE_BODY,
     IN_JSON,
     IN_ARGUMENTS,
+    IN_NAME,
+    IN_OBJECT,
     IN_PAIRS,
+    BEFORE_VALUE_OPEN,
     IN_VALUE,
     PAST_KEY,  // these five are in a value, past tags that may end it or be a part of it
     PAST_VALUE_CLOSE,
@@ -46,14 +51,21 @@ typedef enum {
     PLAIN,
     NAME_TAG,  // <function=f>
     KEY_TAG,   // <parameter=k>
+    VALUE_OPEN,
     VALUE_CLOSE,
     BODY_CLOSE,
     OPEN,  // the markers
     CLOSE,
+    QUOTE,
     ENDED,  // of the text, by the model's choice or by a limit
     CUT,
     PART_OF_TAG,
 } Lexeme;
+
+typedef struct {  // how a lexeme is spelt. With a `close`, a word stands between the two
+    Lexeme lexeme;
+    const char *open, *close;
+} TagForm;
 
 typedef enum { MARKED, BARE, UNMARKED } Opening;  // a bare call needs no marker; an unmarked one has lost it
 
@@ -65,7 +77,7 @@ typedef struct {  // the raw value that is being read
     size_t start;
     size_t n_added;    // the place up to which the arguments have it
     size_t end;        // where it ends, if the tags since then do end it
-    bool is_tight;     // no gap came after its key
+    bool is_tight;     // no padding came after its key
     bool quotes_tags;  // it holds some
     int depth;         // of the pairs that it quotes
 
@@ -83,6 +95,7 @@ typedef struct {  // the call that is being read
     const CallSyntax *syntax;
     const char *name;  // once it is known
     size_t n_sent;     // bytes of its arguments
+    size_t head;       // where a name that stands by itself begins
 
     // In JSON.
     Literal literal;
@@ -103,11 +116,16 @@ typedef struct {
 
 struct CallReader {
     CallRules rules;
-    const CallSyntax *pairs;  // the row whose tags are lexemes
+    const CallSyntax *own;
+    const CallSyntax *pairs;  // the row whose tags are lexemes; or NULL
+    ARRAY(TagForm) tags;
+    bool hides_markup;  // the markers and tags are reserved, and so are left out of the text
     CallTally tally;
 
     Text written;      // since the last time that nothing was held
+    Text stand_ins;    // for each of those bytes, if any are hidden: AS_WRITTEN, LEFT_OUT, or another byte
     size_t at, end;    // the lexeme that is being read
+    size_t bracket;    // the place of the last "<"
     bool starts_line;  // only white space comes before it in its line
     State state;
 
@@ -156,12 +174,31 @@ static void say(CallReader *r, PieceKind kind, Slice text) {
     }
 }
 
-static void say_text(CallReader *r, Slice text) {
+enum { AS_WRITTEN, LEFT_OUT };
+
+// If these bytes come out as text, then only as this one.
+static void hide(CallReader *r, size_t start, size_t end, char stand_in) {
+    if (!r->hides_markup || start == end) return;
+    memset(r->stand_ins.data + start, LEFT_OUT, end - start);
+    r->stand_ins.data[start] = stand_in;
+}
+
+static void say_text(CallReader *r, size_t start, size_t end) {
+    Slice text = text_of(r, start, end);
     for (size_t i = 0; i < text.length; i++) {
         r->n_backticks = text.data[i] == '`' ? r->n_backticks + 1 : 0;
         if (r->n_backticks == 3) r->in_fence = !r->in_fence;
     }
-    say(r, PIECE_TEXT, text);
+    if (!r->hides_markup) {
+        say(r, PIECE_TEXT, text);
+        return;
+    }
+
+    for (size_t i = start; i < end; i++) {
+        const char *stand_in = &r->stand_ins.data[i];
+        if (*stand_in != LEFT_OUT)
+            say(r, PIECE_TEXT, (Slice){*stand_in == AS_WRITTEN ? &r->written.data[i] : stand_in, 1});
+    }
 }
 
 bool calls_take(Piece *piece, CallReader *r) {
@@ -193,7 +230,8 @@ static void begin_call(CallReader *r, Opening opening) {
 
 // False if no such tool is on offer.
 static bool name_call(CallReader *r, Slice name) {
-    for (const cJSON *tool = r->rules.tools->child; tool; tool = tool->next) {
+    const cJSON *tool;
+    cJSON_ArrayForEach (tool, r->rules.tools) {
         const cJSON *function = json_get(tool, "function");
         const char *offered = json_string(function, "name", "");
         if (!name.length || !slice_is(name, offered)) continue;
@@ -226,7 +264,8 @@ static bool hand_over(CallReader *r) {
     say(r, PIECE_TEXT, text_slice(&r->arguments.left_out));
 
     r->tally.n_whole++;
-    bool is_as_in_row = r->call.opening != UNMARKED && !r->call.is_fenced && !r->call.is_listed;
+    bool is_framed_so = !r->call.is_fenced && r->call.is_listed == r->call.syntax->is_json_list;
+    bool is_as_in_row = r->call.opening != UNMARKED && is_framed_so;
     r->tally.syntax = is_as_in_row ? r->call.syntax : NULL;
     r->call.name = NULL;
     r->state = r->rules.single ? DONE : IN_TEXT;
@@ -236,9 +275,10 @@ static bool hand_over(CallReader *r) {
 
 static bool give_up(CallReader *r) {
     if (r->call.n_sent) r->tally.n_unfinished++;
-    say_text(r, text_of(r, r->call.start, r->at));
+    say_text(r, r->call.start, r->at);
 
-    r->follows_failure = r->call.name || (r->call.syntax && r->call.opening == MARKED);
+    bool had_body = r->call.syntax || r->own->is_reserved;
+    r->follows_failure = r->call.name || (had_body && r->call.opening == MARKED);
     r->call.name = NULL;
     r->state = IN_TEXT;
     return false;
@@ -253,7 +293,7 @@ static bool key_is(const char *key, const char *quoted) {
 }
 
 static bool is_arguments_key(const CallReader *r, const char *key) {
-    for (const Syntax *row = r->rules.rows; row < r->rules.rows + r->rules.n_rows; row++)
+    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++)
         if (row->calls.body == NAME_IN_JSON && key_is(key, row->calls.arguments_key)) return true;
     return key_is(key, r->call.syntax->arguments_key) || !strcmp(key, "args") || !strcmp(key, "input");
 }
@@ -380,7 +420,65 @@ static bool read_in_json(CallReader *r, Lexeme lexeme) {
     return true;
 }
 
-// ---- 4. A body in tags ------------------------------------------------------
+// ---- 4. A name by itself ----------------------------------------------------
+// In these syntaxes the name has neither quotes nor a tag around it. The text up to the arguments, which is
+// called the head here, is gathered and then searched for it:
+//
+//   call:f{        f[ARGS]{        function<｜tool▁sep｜>f ```json {        f<arg_key>
+
+enum { MAX_HEAD_BYTES = 512 };
+
+static bool has_name_by_itself(const CallSyntax *row) {
+    return row->body == NAME_THEN_JSON || (row->body == NAME_THEN_PAIRS && !row->name_open);
+}
+
+// What follows the name may be anything if an object comes next. If not, it might be a lost argument.
+static bool read_head(CallReader *r, bool object_follows) {
+    const char *open = or_empty(r->own->name_open);
+    Slice head = text_of(r, r->call.head, r->at);
+    if (head.length < strlen(open) || !starts_with(head.data, open)) return false;
+
+    // Whatever ends the head also ends these searches.
+    const char *name = head.data + strlen(open);
+    size_t length = strcspn(name, " \t\r\n[{<");
+    const char *rest = name + length;
+    if (starts_with(rest, or_empty(r->own->name_close))) rest += strlen(or_empty(r->own->name_close));
+    bool is_all = rest + strspn(rest, " \t\r\n") >= head.data + head.length;
+    return (object_follows || is_all) && name_call(r, (Slice){name, length});
+}
+
+static bool read_in_name(CallReader *r, Lexeme lexeme) {
+    bool object_follows = r->own->body == NAME_THEN_JSON && is_byte(r, "{");
+    if (object_follows || lexeme == KEY_TAG || lexeme == CLOSE) {
+        if (!read_head(r, object_follows)) return give_up(r);
+        r->state = object_follows ? IN_OBJECT : IN_PAIRS;
+        return false;
+    }
+
+    // A second word shows that this is prose, in which the marker was only mentioned.
+    const char *text = r->written.data;
+    bool is_prose = r->at > r->call.head && text[r->at - 1] == ' ' && isalpha((uint8_t)text[r->at]);
+    return lexeme == PLAIN && !is_prose && r->end - r->call.head <= MAX_HEAD_BYTES ? true : give_up(r);
+}
+
+// The arguments are one object, in JSON or in Gemma's spelling. A marker inside a string is only text.
+static bool read_in_object(CallReader *r, Lexeme lexeme) {
+    bool is_quoted = r->arguments.literal.place == IN_STRING && (lexeme == OPEN || lexeme == CLOSE);
+    if (lexeme != PLAIN && lexeme != QUOTE && !is_quoted) {
+        // A message to a tool may have an empty body.
+        if (lexeme != ENDED || r->at > r->call.start) return give_up(r);
+        return hand_over(r);
+    }
+
+    Slice bytes = lexeme_text(r);
+    LiteralEvent event = r->own->quote ? arguments_read_marked(&r->arguments, bytes, lexeme == QUOTE)
+                                       : arguments_read_json(&r->arguments, &bytes);
+    if (event == LITERAL_WRONG) return give_up(r);
+    if (event == LITERAL_ENDS) r->state = AFTER_BODY;
+    return true;
+}
+
+// ---- 5. A body in tags ------------------------------------------------------
 // A value is raw text, so it may hold any tag. A closing tag ends it only if the call goes on from there:
 //
 //   Close it with </parameter> and go on.      text follows, so the tag is text too
@@ -405,16 +503,36 @@ static Slice name_in_tag(const CallReader *r) {
     return tag_contents(r, lexeme_text(r), r->pairs->name_open, r->pairs->name_close);
 }
 
-static Slice key_in_tag(const CallReader *r, Extent tag) {
-    return tag_contents(r, text_of(r, tag.start, tag.end), r->pairs->key_open, r->pairs->key_close);
+// Some syntaxes say by the end of a key's tag whether its value is a string.
+static const char *key_close_of(const CallReader *r, Extent tag) {
+    const char *close = r->pairs->json_key_close;
+    bool is_json = close && starts_with(r->written.data + tag.end - strlen(close), close);
+    return is_json ? close : r->pairs->key_close;
 }
 
-static bool is_gap(const CallReader *r) { return slice_is(lexeme_text(r), r->pairs->gap); }
+static Slice key_in_tag(const CallReader *r, Extent tag) {
+    return tag_contents(r, text_of(r, tag.start, tag.end), r->pairs->key_open, key_close_of(r, tag));
+}
+
+static bool is_padding(const CallReader *r) {
+    return r->pairs->padding && slice_is(lexeme_text(r), r->pairs->padding);
+}
+
+static void begin_raw_text(CallReader *r, size_t start) {
+    r->call.value = (RawValue){.start = start, .n_added = start, .is_tight = true};
+    r->state = IN_VALUE;
+}
 
 static void begin_value(CallReader *r, Extent key_tag) {
-    arguments_begin_raw(&r->arguments, key_in_tag(r, key_tag));
-    r->call.value = (RawValue){.start = key_tag.end, .n_added = key_tag.end, .is_tight = true};
-    r->state = IN_VALUE;
+    bool is_string = r->pairs->json_key_close && key_close_of(r, key_tag) == r->pairs->key_close;
+    arguments_begin_raw(&r->arguments, key_in_tag(r, key_tag), is_string);
+    begin_raw_text(r, key_tag.end);
+    if (r->pairs->value_open) r->state = BEFORE_VALUE_OPEN;
+}
+
+static bool read_before_value_open(CallReader *r, Lexeme lexeme) {
+    if (lexeme == VALUE_OPEN) begin_raw_text(r, r->end);
+    return lexeme == VALUE_OPEN || is_space(r) ? true : give_up(r);
 }
 
 static void add_to_value(CallReader *r, size_t end) {
@@ -442,10 +560,10 @@ static bool end_value(CallReader *r, State next) {
 // The lexeme may end the value. What follows it will show.
 static bool hold_ender(CallReader *r, Lexeme lexeme, State next) {
     RawValue *value = &r->call.value;
-    size_t gap = strlen(r->pairs->gap);
-    bool follows_gap =
-        r->at >= value->n_added + gap && slice_is(text_of(r, r->at - gap, r->at), r->pairs->gap);
-    value->end = follows_gap ? r->at - gap : r->at;
+    const char *padding = or_empty(r->pairs->padding);
+    size_t n = strlen(padding);
+    bool follows_padding = r->at >= value->n_added + n && slice_is(text_of(r, r->at - n, r->at), padding);
+    value->end = follows_padding ? r->at - n : r->at;
     add_to_value(r, value->end);
 
     value->ender = lexeme;
@@ -482,8 +600,8 @@ static bool read_in_value(CallReader *r, Lexeme lexeme) {
     RawValue *value = &r->call.value;
     if (lexeme == ENDED || lexeme == CUT) return give_up(r);
 
-    // One gap at each end is the syntax's own.
-    if (is_gap(r) && r->at == value->start && value->is_tight) {
+    // The padding at each end is the syntax's own.
+    if (is_padding(r) && r->at == value->start && value->is_tight) {
         value->start = value->n_added = r->end;
         value->is_tight = false;
         return true;
@@ -501,7 +619,7 @@ static bool read_in_value(CallReader *r, Lexeme lexeme) {
         if (lexeme == VALUE_CLOSE) value->depth--;
         value->quotes_tags = true;
     }
-    add_to_value(r, is_gap(r) ? r->at : r->end);
+    add_to_value(r, is_padding(r) ? r->at : r->end);
     return true;
 }
 
@@ -513,7 +631,7 @@ static bool read_past_key(CallReader *r) {
     bool is_own = slice_is(key, r->arguments.name.data);
     bool may_be_next = value->ender_stands && !is_own && arguments_lack(&r->arguments, key);
 
-    bool is_laid_out = value->is_tight ? !is_byte(r, " ") : is_gap(r);
+    bool is_laid_out = value->is_tight ? !is_byte(r, " ") : is_padding(r);
     if (may_be_next && is_laid_out && may_lack_closing_tag(r)) {
         end_value(r, IN_PAIRS);
         if (r->state == IN_PAIRS) begin_value(r, tag);
@@ -583,7 +701,7 @@ static bool read_past_prose(CallReader *r, Lexeme lexeme) {
     end_value(r, AFTER_BODY);
     if (r->state == AFTER_BODY && !may_have_lost_key(r)) {
         hand_over(r);
-        if (r->state == IN_TEXT) say_text(r, text_of(r, r->call.value.prose, r->at));
+        if (r->state == IN_TEXT) say_text(r, r->call.value.prose, r->at);
     }
     return false;
 }
@@ -607,18 +725,17 @@ static bool read_in_pairs(CallReader *r, Lexeme lexeme) {
     return is_space(r) || is_doubled ? true : give_up(r);
 }
 
-// ---- 5. Around a body -------------------------------------------------------
+// ---- 6. Around a body -------------------------------------------------------
 
 static bool row_fits(const CallSyntax *row, CallBody body, bool is_bare) {
-    return row->body == body && is_bare == !row->open;
+    return row->body == body && is_bare == is_bare_call(row);
 }
 
-// The model's own row, or failing that the first that fits; or NULL.
-static const CallSyntax *find_row(const CallRules *rules, CallBody body, bool is_bare) {
-    if (rules->own && row_fits(&rules->own->calls, body, is_bare)) return &rules->own->calls;
-    for (int i = 0; i < rules->n_rows; i++)
-        if (row_fits(&rules->rows[i].calls, body, is_bare)) return &rules->rows[i].calls;
-    return NULL;
+// The model's own row, or failing that the first that fits.
+static const CallSyntax *find_row(const CallReader *r, CallBody body, bool is_bare) {
+    const CallSyntax *row = r->own;
+    for (int i = 0; !row_fits(row, body, is_bare); i++) row = &syntaxes[i].calls;
+    return row;
 }
 
 // Models put a body in a code fence, or several in a list.
@@ -636,10 +753,16 @@ static bool read_before_body(CallReader *r, Lexeme lexeme) {
     if (is_filler_before(r)) return true;
 
     if (is_byte(r, "{")) {
-        call->syntax = find_row(&r->rules, NAME_IN_JSON, is_bare);
+        call->syntax = find_row(r, NAME_IN_JSON, is_bare);
         call->member_depth = 1;
         r->json.length = r->early.length = 0;
         r->state = IN_JSON;
+        return false;
+    }
+    if (has_name_by_itself(r->own)) {
+        call->syntax = r->own;
+        call->head = r->at;
+        r->state = IN_NAME;
         return false;
     }
     if (lexeme != NAME_TAG || is_bare) return give_up(r);
@@ -649,7 +772,7 @@ static bool read_before_body(CallReader *r, Lexeme lexeme) {
         r->state = IN_PAIRS;
     } else {
         give_up(r);
-        say_text(r, lexeme_text(r));
+        say_text(r, r->at, r->end);
     }
     return true;
 }
@@ -682,9 +805,10 @@ static bool read_after_body(CallReader *r, Lexeme lexeme) {
     return lexeme == CLOSE;
 }
 
-// A grammar begins at the marker, so a call without one would escape it.
+// A grammar begins at the marker, so a call without one would escape it. Only Qwen's is known to get lost.
 static bool looks_for_unmarked(const CallReader *r) {
-    return !r->rules.exact && r->rules.tools->child && !r->in_fence && !r->follows_failure;
+    if (r->rules.exact || r->own->is_reserved) return false;
+    return r->rules.tools->child && !r->in_fence && !r->follows_failure;
 }
 
 static bool read_in_text(CallReader *r, Lexeme lexeme) {
@@ -701,11 +825,11 @@ static bool read_in_text(CallReader *r, Lexeme lexeme) {
     if (r->follows_call && (is_byte(r, "\n") || lexeme == CLOSE)) return true;
     r->follows_call = false;
     if (lexeme == CLOSE) r->follows_failure = false;
-    say_text(r, lexeme_text(r));
+    say_text(r, r->at, r->end);
     return true;
 }
 
-// ---- 6. Lexemes -------------------------------------------------------------
+// ---- 7. Lexemes -------------------------------------------------------------
 
 static bool read_in_state(CallReader *r, Lexeme lexeme) {
     switch (r->state) {
@@ -713,7 +837,10 @@ static bool read_in_state(CallReader *r, Lexeme lexeme) {
     case BEFORE_BODY: return read_before_body(r, lexeme);
     case IN_JSON:
     case IN_ARGUMENTS: return read_in_json(r, lexeme);
+    case IN_NAME: return read_in_name(r, lexeme);
+    case IN_OBJECT: return read_in_object(r, lexeme);
     case IN_PAIRS: return read_in_pairs(r, lexeme);
+    case BEFORE_VALUE_OPEN: return read_before_value_open(r, lexeme);
     case IN_VALUE: return read_in_value(r, lexeme);
     case PAST_KEY: return read_past_key(r);
     case PAST_VALUE_CLOSE: return read_past_value_close(r, lexeme);
@@ -735,41 +862,67 @@ static void read_lexeme(CallReader *r, Lexeme lexeme, size_t end) {
     r->at = end;
 }
 
-// Is the text this tag, or the start of it? With a `close`, a word stands between the two.
-static Lexeme match_tag(Slice text, Lexeme tag, const char *open, const char *close) {
-    size_t n_open = strlen(open);
-    size_t n_close = strlen(close);
-    if (memcmp(text.data, open, MIN(text.length, n_open)) != 0) return PLAIN;
-    if (text.length >= n_open + n_close && !memcmp(text.data + text.length - n_close, close, n_close))
-        return tag;
+// Is the text this tag, or the start of it?
+static Lexeme match_tag(const CallReader *r, Slice text, const TagForm *tag) {
+    size_t n_open = strlen(tag->open);
+    size_t n_close = strlen(tag->close);
+    const char *end = text.data + text.length;
+    if (memcmp(text.data, tag->open, MIN(text.length, n_open)) != 0) return PLAIN;
+    if (text.length >= n_open + n_close && !memcmp(end - n_close, tag->close, n_close)) return tag->lexeme;
 
-    char last = text.data[text.length - 1];
-    return text.length > n_open && (last == '\n' || last == open[0]) ? PLAIN : PART_OF_TAG;
+    // Its word holds no newline and no bracket. But a bracket may begin its close, as in </arg_key>.
+    const char *bracket = r->written.data + r->bracket;
+    if (bracket > text.data) return strncmp(bracket, tag->close, end - bracket) ? PLAIN : PART_OF_TAG;
+    return end[-1] == '\n' ? PLAIN : PART_OF_TAG;
 }
 
-// In text only a name can matter. In a marked call, ordinary tokens may spell the closing marker.
-static Lexeme find_tag(const CallReader *r, Slice text) {
-    const CallSyntax *row = r->pairs;
-    if (text.data[0] != row->name_open[0] || r->state == IN_JSON || r->state == IN_ARGUMENTS) return PLAIN;
-    if (r->state == IN_TEXT && !looks_for_unmarked(r)) return PLAIN;
+// Are the markers around a call no tokens of this model's? Then they are tags like the others.
+static bool has_spelt_markers(const CallReader *r) {
+    const int *ids = r->rules.ids;
+    return r->own->is_reserved && ids[OPENING_MARKER] < 0 && ids[LIST_OPENING_MARKER] < 0;
+}
 
-    Lexeme found = match_tag(text, NAME_TAG, row->name_open, row->name_close);
-    if (r->state == IN_TEXT) return found;
-    if (found == PLAIN) found = match_tag(text, KEY_TAG, row->key_open, row->key_close);
-    if (found == PLAIN) found = match_tag(text, VALUE_CLOSE, row->value_close, "");
-    if (found == PLAIN) found = match_tag(text, BODY_CLOSE, row->body_close, "");
-    if (found == PLAIN && r->call.opening == MARKED) found = match_tag(text, CLOSE, row->close, "");
+static bool is_looked_for(const CallReader *r, Lexeme tag) {
+    if (r->state == IN_JSON || r->state == IN_ARGUMENTS || r->state == IN_OBJECT) return false;
+    if ((tag == OPEN || tag == CLOSE) && has_spelt_markers(r)) return true;
+    if (tag == OPEN) return false;
+
+    // In a marked call, ordinary tokens may spell the closing marker.
+    if (r->state != IN_TEXT) return tag != CLOSE || r->call.opening == MARKED;
+
+    // In text only a name can matter, or the tags of a failed call, which must be hidden.
+    return (tag == NAME_TAG && looks_for_unmarked(r)) || (r->follows_failure && r->hides_markup);
+}
+
+// What the unread text is, up to `end`.
+static Lexeme find_tag(CallReader *r, size_t end) {
+    Slice text = text_of(r, r->at, end);
+    if (text.data[0] != '<') return PLAIN;
+
+    Lexeme found = PLAIN;
+    for (const TagForm *tag = r->tags.items; tag < r->tags.items + r->tags.count; tag++) {
+        Lexeme match = is_looked_for(r, tag->lexeme) ? match_tag(r, text, tag) : PLAIN;
+        if (match == PART_OF_TAG) found = match;
+        if (match != tag->lexeme) continue;
+
+        hide(r, r->at, r->at + strlen(tag->open), match == OPEN || match == CLOSE ? LEFT_OUT : ' ');
+        hide(r, end - strlen(tag->close), end, ' ');
+        return match;
+    }
     return found;
 }
 
 // What may be the start of a tag is left unread until the byte that decides it.
 static void read_byte(CallReader *r, char byte) {
+    if (byte == '<') r->bracket = r->written.length;
     text_put_char(&r->written, byte);
     size_t end = r->written.length;
-    Lexeme lexeme = find_tag(r, text_of(r, r->at, end));
-    if (lexeme == PLAIN && end - r->at > 1) {
-        read_lexeme(r, PLAIN, end - 1);
-        lexeme = find_tag(r, text_of(r, r->at, end));
+
+    // If it was none, one may still begin at its last bracket.
+    Lexeme lexeme = find_tag(r, end);
+    while (lexeme == PLAIN && end - r->at > 1) {
+        read_lexeme(r, PLAIN, r->bracket > r->at ? r->bracket : end - 1);
+        lexeme = find_tag(r, end);
     }
     if (lexeme != PART_OF_TAG) read_lexeme(r, lexeme, end);
 }
@@ -781,36 +934,92 @@ static void read_whole(CallReader *r, Lexeme lexeme, Slice bytes) {
     read_lexeme(r, lexeme, r->written.length);
 }
 
+static void add_tag(CallReader *r, Lexeme lexeme, const char *open, const char *close) {
+    if (open) PUSH(&r->tags, (TagForm){lexeme, open, or_empty(close)});
+}
+
+static void list_tags(CallReader *r) {
+    // A model whose markers are Qwen's may slip into Qwen's tags. The others keep to their own.
+    const CallSyntax *row = r->own->is_reserved ? r->own : find_row(r, NAME_THEN_PAIRS, false);
+    add_tag(r, OPEN, row->open, NULL);
+    add_tag(r, OPEN, row->list_open, NULL);
+    add_tag(r, CLOSE, row->close, NULL);
+    add_tag(r, CLOSE, row->list_close, NULL);
+    if (row->body != NAME_THEN_PAIRS) return;
+
+    r->pairs = row;
+    add_tag(r, NAME_TAG, row->name_open, row->name_close);
+    add_tag(r, KEY_TAG, row->key_open, row->key_close);
+    if (row->json_key_close) add_tag(r, KEY_TAG, row->key_open, row->json_key_close);
+    add_tag(r, VALUE_OPEN, row->value_open, NULL);
+    add_tag(r, VALUE_CLOSE, row->value_close, NULL);
+    add_tag(r, BODY_CLOSE, row->body_close, NULL);
+}
+
+// The header has opened the call. If the body is only the arguments, it has named it too.
+static void begin_message(CallReader *r, Slice tool) {
+    begin_call(r, MARKED);
+    if (r->own->body != NAME_THEN_JSON) return;
+    r->call.syntax = r->own;
+    r->state = name_call(r, tool) ? IN_OBJECT : IN_TEXT;
+}
+
 CallReader *calls_open(const CallRules *rules) {
     CallReader *r = allocate(1, sizeof *r);
     r->rules = *rules;
-    r->pairs = find_row(rules, NAME_THEN_PAIRS, false);
+    r->own = &rules->own->calls;
+    r->hides_markup = r->own->is_reserved && !rules->in_thought;
     r->starts_line = true;
+    list_tags(r);
+
     if (rules->bare) begin_call(r, BARE);
+    if (rules->tool) begin_message(r, *rules->tool);
     return r;
 }
 
-void calls_read(CallReader *r, Slice bytes, CallMarker marker) {
+// The markers around a list of calls are read as if those around a call were doubled.
+static Lexeme lexeme_of(Marker marker) {
+    if (marker == OPENING_MARKER || marker == LIST_OPENING_MARKER) return OPEN;
+    if (marker == CLOSING_MARKER || marker == LIST_CLOSING_MARKER) return CLOSE;
+    return marker == QUOTE_MARKER ? QUOTE : PLAIN;
+}
+
+void calls_read(CallReader *r, Slice bytes, Marker marker) {
     // If nothing is held, the buffers start anew.
     if (r->state == IN_TEXT && r->at == r->written.length && r->n_taken == r->pieces.count) {
-        r->written.length = r->at = r->said.length = r->bytes_taken = 0;
+        r->written.length = r->stand_ins.length = r->at = r->bracket = 0;
+        r->said.length = r->bytes_taken = 0;
         r->pieces.count = r->n_taken = 0;
     }
 
+    // In the text of a failed call, a space keeps apart the words that a marker did.
+    Lexeme lexeme = lexeme_of(marker);
+    for (size_t i = 0; r->hides_markup && i < bytes.length; i++) text_put_char(&r->stand_ins, AS_WRITTEN);
     if (marker != NO_MARKER) {
-        read_whole(r, marker == OPENING_MARKER ? OPEN : CLOSE, bytes);
+        bool is_in_call = r->state != IN_TEXT || r->follows_failure;
+        bool separates = is_in_call && lexeme != OPEN && lexeme != CLOSE;
+        hide(r, r->written.length, r->written.length + bytes.length, separates ? ' ' : LEFT_OUT);
+    }
+
+    if (lexeme != PLAIN) {
+        read_whole(r, lexeme, bytes);
     } else {
         for (size_t i = 0; i < bytes.length; i++) read_byte(r, bytes.data[i]);
     }
 }
 
-void calls_end(CallReader *r, bool was_cut) { read_whole(r, was_cut ? CUT : ENDED, slice_of("")); }
+void calls_end(CallReader *r, bool was_cut) {
+    // A call that is cut inside a tag must not show half of it.
+    if (r->state != IN_TEXT || r->follows_failure) hide(r, r->at, r->written.length, LEFT_OUT);
+    read_whole(r, was_cut ? CUT : ENDED, slice_of(""));
+}
 
 void calls_close(CallReader *r) {
     if (!r) return;
-    Text *texts[] = {&r->written, &r->json, &r->early, &r->said};
+    Text *texts[] = {&r->written, &r->stand_ins, &r->json, &r->early, &r->said};
     for (size_t i = 0; i < COUNT(texts); i++) text_free(texts[i]);
     arguments_free(&r->arguments);
+    free(r->tags.items);
     free(r->pieces.items);
     free(r);
 }

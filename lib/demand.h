@@ -10,7 +10,8 @@ enum {
 };
 
 // In a call of the shape NAME_THEN_PAIRS, as in XML, a string is raw text and the arguments are pairs.
-typedef enum { AS_JSON, AS_TEXT, AS_PARAMETERS } Spelling;
+// In Gemma's, AS_JSON puts a string between markers, and a key may have nothing around it.
+typedef enum { AS_JSON, AS_TEXT, AS_PARAMETERS, AS_BARE_KEY } Spelling;
 
 // It starts as zeros, but for its types. It is compared as bytes, so it has no padding and unused entries are
 // NULL.

@@ -20,6 +20,35 @@ Grammar *schema_compile_regex(const char *source, Error *error);
 // A tool that is not strict has a loose schema.
 Grammar *schema_compile_calls(const cJSON *tools, const Syntax *syntax, bool parallel, Error *error);
 
+// ---- All of those, for any syntax ----
+
+typedef enum {
+    NO_ANSWER,
+    ANY_ANSWER,
+    JSON_ANSWER,
+    LOOSE_JSON_ANSWER,
+    CHOICE_ANSWER,
+    REGEX_ANSWER
+} AnswerKind;
+typedef enum { AT_HEADER, AFTER_THOUGHT, IN_ANSWER } ReplyStart;
+
+// A reply that is an answer, or calls, or either. With ANY_ANSWER it is any text, with any calls in it.
+// The grammar holds the headers of messages, a thought's too. It never sees a thought's text, or its end.
+typedef struct {
+    AnswerKind answer;
+    const cJSON *schema;  // or the list of choices
+    const char *regex;
+
+    const cJSON *tools;  // or NULL
+    bool parallel;
+
+    const Syntax *syntax;
+    const int *ids;  // (N_MARKERS): -1 for a marker that is no token, and so is spelt. NULL if all are tokens
+    ReplyStart start;  // where the prompt has left a reply that has headers
+} ReplyShape;
+
+Grammar *schema_compile_reply(const ReplyShape *shape, Error *error);
+
 // ---- For a reader of calls whose values are raw text ----
 // It must take each value for the type that the grammar meant. These refuse no schema: what they cannot make
 // sense of allows any type.

@@ -18,6 +18,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #include "numbers.h"
 #include "string_formats.h"
@@ -99,6 +100,34 @@ static int literal(Compiler *c, const char *text, int next) {
     return grammar_bytes(c->g, slice_of(text), next);
 }
 
+// Appends a syntax's own text as a grammar sees it, where a marker has bytes of its own.
+static void put_markup(Text *out, const Common *common, const char *text) {
+    while (text && *text) {
+        Marker found = NO_MARKER;
+        for (Marker marker = OPENING_MARKER; marker < N_MARKERS && !found; marker++)
+            if (common->markers[marker] && starts_with(text, common->markers[marker])) found = marker;
+
+        Slice bytes = found ? marker_in_grammar(found) : (Slice){text, 1};
+        text_add(out, bytes.data, bytes.length);
+        text += found ? strlen(common->markers[found]) : 1;
+    }
+}
+
+int markup_rule(const Common *common, const char *text, int next) {
+    Text bytes = {0};
+    put_markup(&bytes, common, text);
+    next = grammar_bytes(common->g, text_slice(&bytes), next);
+    text_free(&bytes);
+    return next;
+}
+
+static int markup(Compiler *c, const char *text, int next) { return markup_rule(c->common, text, next); }
+
+// The marker that stands in place of a string's quotes, as in Gemma's calls; or NULL.
+static const char *quote_marker(const Compiler *c) {
+    return c->common->syntax ? c->common->syntax->quote : NULL;
+}
+
 // White space or none, and then `next`.
 static int spaced(Compiler *c, int next) {
     return grammar_either(c->g, next, grammar_call(c->g, c->common->space, next));
@@ -111,15 +140,54 @@ static int punctuation(Compiler *c, const char *text, bool of_set, int next) {
 
 static int comma(Compiler *c, bool of_set, int next) { return punctuation(c, ",", of_set, spaced(c, next)); }
 
-static Text json_text(Compiler *c, const cJSON *value) {
+// Where strings stand between markers, a key needs none unless it would be misread.
+#define NOT_IN_BARE_KEYS ":,{}[]\"'\\\t\r\n\xc0"
+#define BARE_KEY_WORD "[^:,{}\\[\\]\"'\\\\\\x00-\\x20]+"
+
+static void put_marked_string(Text *out, Compiler *c, const char *string, bool is_key) {
+    size_t length = strlen(string);
+    bool has_words_at_ends = length && string[0] != ' ' && string[length - 1] != ' ';
+    const char *quote =
+        is_key && has_words_at_ends && !strpbrk(string, NOT_IN_BARE_KEYS) ? NULL : quote_marker(c);
+    put_markup(out, c->common, quote);
+    json_bytes(out, string);
+    put_markup(out, c->common, quote);
+}
+
+static void put_marked_value(Text *out, Compiler *c, const cJSON *value) {
+    bool is_object = cJSON_IsObject(value);
+    if (cJSON_IsString(value)) {
+        put_marked_string(out, c, value->valuestring, false);
+    } else if (is_object || cJSON_IsArray(value)) {
+        text_put(out, is_object ? "{" : "[");
+        for (const cJSON *each = value->child; each; each = each->next) {
+            if (each != value->child) text_put(out, ",");
+            if (is_object) put_marked_string(out, c, each->string, true);
+            if (is_object) text_put(out, ":");
+            put_marked_value(out, c, each);
+        }
+        text_put(out, is_object ? "}" : "]");
+    } else {
+        json_write(out, value, NULL);
+    }
+}
+
+// One value or key, as it must be written.
+static Text json_text(Compiler *c, const cJSON *value, bool is_key) {
     Text text = {0};
-    json_write(&text, value, &(JsonStyle){.comma = ", ", .colon = ": "});
+    if (!quote_marker(c)) {
+        json_write(&text, value, &(JsonStyle){.comma = ", ", .colon = ": "});
+    } else if (is_key) {
+        put_marked_string(&text, c, value->valuestring, true);
+    } else {
+        put_marked_value(&text, c, value);
+    }
     resolver_spend(c->r, 64 + text.length);
     return text;
 }
 
 static int quoted_name(Compiler *c, const char *name, int next) {
-    Text text = json_text(c, &(cJSON){.type = cJSON_String, .valuestring = (char *)name});
+    Text text = json_text(c, &(cJSON){.type = cJSON_String, .valuestring = (char *)name}, true);
     next = grammar_bytes(c->g, text_slice(&text), next);
     text_free(&text);
     return next;
@@ -129,7 +197,7 @@ static int quoted_name(Compiler *c, const char *name, int next) {
 
 // The rule for what follows a raw value.
 static int end_of_value(Compiler *c) {
-    return literal(c, c->common->syntax->gap, literal(c, c->common->syntax->value_close, END));
+    return markup(c, c->common->syntax->padding, markup(c, c->common->syntax->value_close, END));
 }
 
 // From `min` to `max` characters of a JSON string, and then `end`.
@@ -175,6 +243,21 @@ static int string_pattern(Compiler *c, const Demand *d, bool any_time) {
     return texts;
 }
 
+// A string between markers is raw text. But distinct.c reads a set as JSON, so in one it needs no escapes.
+static int spell_marked_string(Compiler *c, const Demand *d, int texts, TextForm form, int64_t allowance) {
+    bool is_bare = d->spelling == AS_BARE_KEY;
+    const char *limit = d->in_set || d->n_sets ? "[^\"\\\\]*" : NULL;
+    if (is_bare) limit = BARE_KEY_WORD "( " BARE_KEY_WORD ")*";
+    Patterns *p = resolver_patterns(c->r);
+    texts = pattern_both(p, texts, regexp_or(c, limit, REGEXP_WHOLE, ANY_TEXT));
+
+    const char *quote = is_bare ? NULL : quote_marker(c);
+    form.escaped = false;
+    form.end = markup(c, quote, END);
+    int rule = pattern_rule(p, c->g, texts, form, allowance);
+    return rule == TOO_INTRICATE ? rule : markup(c, quote, rule);
+}
+
 // The rule for a whole string of the pattern, as long as the demand allows; or TOO_INTRICATE.
 static int spell_string(Compiler *c, const Demand *d, int texts, int64_t allowance) {
     Patterns *p = resolver_patterns(c->r);
@@ -182,6 +265,7 @@ static int spell_string(Compiler *c, const Demand *d, int texts, int64_t allowan
     form.min = demand_size(c->r, d, "minLength");
     form.max = demand_size(c->r, d, "maxLength");
     if (form.min > form.max) return NEVER;
+    if (quote_marker(c)) return spell_marked_string(c, d, texts, form, allowance);
 
     // Raw text must not hold its closing tag.
     if (!form.escaped) {
@@ -215,8 +299,8 @@ static int string_rule(Compiler *c, const Demand *d) {
     resolver_unsupported(c->r, "the string's constraints are too complex");
 
     // A loose schema goes without them.
-    rule =
-        spell_string(c, &(Demand){.spelling = d->spelling, .in_set = d->in_set}, d->pattern, allowance / 4);
+    Demand plain = {.spelling = d->spelling, .in_set = d->in_set, .n_sets = d->n_sets};
+    rule = spell_string(c, &plain, d->pattern, allowance / 4);
     return rule == TOO_INTRICATE ? NEVER : rule;
 }
 
@@ -305,12 +389,19 @@ typedef struct {
     bool of_set;  // its keys are watched for repeats
 } Object;
 
-// A tag that holds a name, as <function=f> does.
-static int named_tag(Compiler *c, const char *open, const char *name, const char *close, int next) {
+// The tag that holds a key, less its close.
+static int key_tag(Compiler *c, const char *name, int next) {
     if (strpbrk(name, NOT_IN_TAGS))
         return resolver_unsupported(c->r, "the name \"%.100s\" cannot stand in an XML tag", name);
-    next = literal(c, close, literal(c, c->common->syntax->gap, next));
-    return literal(c, open, literal(c, name, next));
+    return markup(c, c->common->syntax->key_open, literal(c, name, next));
+}
+
+// That close, which may say whether the value is a string; and all else that comes before the value.
+static int after_key(Compiler *c, bool is_json, int value) {
+    const CallSyntax *syntax = c->common->syntax;
+    value = markup(c, syntax->padding, value);
+    if (syntax->value_open) value = markup(c, syntax->gap, markup(c, syntax->value_open, value));
+    return markup(c, is_json && syntax->json_key_close ? syntax->json_key_close : syntax->key_close, value);
 }
 
 // Where strings have no quotes, a value is JSON if it cannot be a string, or if it can be anything at all.
@@ -336,14 +427,15 @@ static int lookalikes(Compiler *c, JsonTypes types) {
     return texts;
 }
 
-// The rule for a pair's value and its closing tag. Whoever reads it does not know which branch of the schema
+// The rule for a pair, from the end of its key on. Whoever reads it does not know which branch of the schema
 // it was written for, so it is spelt for all the types that the reader expects.
 static int pair_value(Compiler *c, const char *name, Demand d) {
     int64_t work;
     JsonTypes expected = demand_parameter_types(c->r->root, name, &work);
     grammar_spend(c->g, work);
     JsonTypes types = demand_types(c->r, &d);
-    if (is_always_json(expected)) return grammar_call(c->g, inner_rule(c, d), end_of_value(c));
+    if (is_always_json(expected))
+        return after_key(c, true, grammar_call(c->g, inner_rule(c, d), end_of_value(c)));
 
     // Every type but a string is JSON.
     d.types &= ~JSON_STRINGS;
@@ -354,7 +446,7 @@ static int pair_value(Compiler *c, const char *name, Demand d) {
     d.spelling = AS_TEXT;
     d.pattern =
         pattern_except(resolver_patterns(c->r), ANY_TEXT, lookalikes(c, expected & ~(types & JSON_NULLS)));
-    return grammar_either(c->g, json, inner_rule(c, d));
+    return grammar_either(c->g, after_key(c, true, json), after_key(c, false, inner_rule(c, d)));
 }
 
 // The rule for the keys of a pattern that propertyNames also allows.
@@ -365,6 +457,12 @@ static int key_rule(Compiler *c, const Object *o, int texts) {
 
     int size = grammar_size(c->g);
     int rule = inner_rule(c, key);
+
+    // In a set, a key may have only one spelling.
+    if (quote_marker(c) && !key.in_set && !o->d->n_sets) {
+        key.spelling = AS_BARE_KEY;
+        rule = grammar_either(c->g, rule, inner_rule(c, key));
+    }
     grammar_prune(c->g, size);
     return rule;
 }
@@ -381,8 +479,8 @@ static int member_rule(Compiler *c, const Object *o, Member m, int next) {
         return grammar_call(g, m.key,
                             punctuation(c, ":", o->of_set, spaced(c, grammar_call(g, m.value, next))));
 
-    int value = grammar_call(g, m.value, literal(c, syntax->gap, next));
-    return m.key == NEVER ? NEVER : named_tag(c, syntax->key_open, m.name, syntax->key_close, value);
+    int value = grammar_call(g, m.value, markup(c, syntax->gap, next));
+    return m.key == NEVER ? NEVER : key_tag(c, m.name, value);
 }
 
 static Member named_member(Compiler *c, const Object *o, const char *name, bool is_needed) {
@@ -404,11 +502,11 @@ static Member named_member(Compiler *c, const Object *o, const char *name, bool 
 static int any_pair(Compiler *c) {
     const CallSyntax *syntax = c->common->syntax;
     int value = inner_rule(c, (Demand){.types = JSON_STRINGS, .spelling = AS_TEXT});
-    int after_key = grammar_call(c->g, value, literal(c, syntax->gap, END));
-    TextForm form = {.max = UNBOUNDED, .end = named_tag(c, "", "", syntax->key_close, after_key)};
+    int rest = after_key(c, false, grammar_call(c->g, value, markup(c, syntax->gap, END)));
+    TextForm form = {.max = UNBOUNDED, .end = rest};
     int keys = regexp_or(c, "[^<>\\x00-\\x1f]+", REGEXP_WHOLE, NO_TEXT);
     int key = pattern_rule(c->r->patterns, c->g, keys, form, *c->r->budget);
-    return key == TOO_INTRICATE ? NEVER : literal(c, syntax->key_open, key);
+    return key == TOO_INTRICATE ? NEVER : markup(c, syntax->key_open, key);
 }
 
 // A model that is offered more members than the schema speaks of makes them up. So the schema must ask for
@@ -514,11 +612,26 @@ static int members_rule(Compiler *c, const Object *o, Series other, int n_requir
     return rule;
 }
 
+static int compare_names(const void *a, const void *b) {
+    const char *first = *(const char *const *)a;
+    const char *second = *(const char *const *)b;
+    int order = strcasecmp(first, second);
+    return order ? order : strcmp(first, second);
+}
+
+// Gemma has only ever seen keys in the alphabet's order. In any other it would pass over optional ones.
+static Names names_in_order(Compiler *c, const Demand *d) {
+    Names names = demand_names(c->r, d);
+    if (quote_marker(c) && names.count)
+        qsort((void *)names.items, names.count, sizeof *names.items, compare_names);
+    return names;
+}
+
 static int object_rule(Compiler *c, const Demand *d) {
     Resolver *r = c->r;
     Series other = {.min = demand_size(r, d, "minProperties"), .max = demand_size(r, d, "maxProperties")};
     if (other.min > other.max) return NEVER;
-    Object o = {.d = d, .is_json = d->spelling == AS_JSON, .names = demand_names(r, d)};
+    Object o = {.d = d, .is_json = d->spelling == AS_JSON, .names = names_in_order(c, d)};
     int n_required = 0;
     for (int i = 0; i < o.names.count && grammar_spend(c->g, 1); i++)
         n_required += demand_need(r, d, o.names.items[i]) != OPTIONAL;
@@ -534,7 +647,7 @@ static int object_rule(Compiler *c, const Demand *d) {
     if (d->in_set && d->types == JSON_OBJECTS && other.rule != NEVER)
         resolver_refuse(r, "\"uniqueItems\" is supported for objects only if they name all their properties");
 
-    int brace = literal(c, o.is_json ? "}" : c->common->syntax->body_close, END);
+    int brace = markup(c, o.is_json ? "}" : c->common->syntax->body_close, END);
     int members = members_rule(c, &o, other, n_required, o.is_json ? spaced(c, brace) : brace);
     free((void *)o.names.items);
 
@@ -572,11 +685,12 @@ static int listed_values(Compiler *c, const Demand *d, const cJSON *k) {
     Texts texts = {0};
     for (const cJSON *v = first_listed(k); v && resolver_spend(c->r, 4); v = next_listed(k, v)) {
         if (!(json_type_of(v) & d->types)) continue;
-        Text text = json_text(c, v);
+        Text text = json_text(c, v, d->spelling == AS_BARE_KEY);
         if (d->spelling == AS_TEXT) {
             text_truncate(&text, 0);
             json_bytes(&text, v->valuestring);
-            text_printf(&text, "%s%s", c->common->syntax->gap, c->common->syntax->value_close);
+            put_markup(&text, c->common, c->common->syntax->padding);
+            put_markup(&text, c->common, c->common->syntax->value_close);
         }
         PUSH(&texts, text);
         if (texts.count > MAX_LISTED) resolver_refuse(c->r, "an enum has more than %d values", MAX_LISTED);
@@ -590,6 +704,7 @@ static int enum_rule(Compiler *c, const Demand *d) {
     JsonTypes types = demand_types(c->r, d);
     int rule = -1;
     bool others = d->spelling == AS_TEXT || d->pattern != ANY_TEXT || (d->in_set && types & ~JSON_STRINGS);
+    if (quote_marker(c) && (d->in_set || d->n_sets)) others = true;
     for (int i = 0; i < d->n_parts; i++) {
         for (const cJSON *k = d->parts[i]->child; k && grammar_spend(c->g, 32); k = k->next) {
             if (resolver_check(c->r, d->parts[i], k) != ROLE_VALUE) continue;

@@ -9,7 +9,11 @@ typedef struct {  // what all the schemas of one grammar share
     Grammar *g;
     const CallSyntax *syntax;               // if the grammar is for calls
     int space, character, integer, number;  // rules
+    const char *markers[N_MARKERS];         // the text of each that is a token; else NULL
 } Common;
+
+// Some of a syntax's own text, which may be NULL, and then `next`. Only its markers' tokens can spell those.
+int markup_rule(const Common *common, const char *text, int next);
 
 // A name in a tag, as in <function=f>, cannot hold these, nor a NUL.
 #define NOT_IN_TAGS "<>\n\xc0"

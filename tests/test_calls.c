@@ -43,6 +43,7 @@ static const Syntax spaced_row = {.calls = {.body = NAME_THEN_PAIRS,
                                             .open = "<tool_call>",
                                             .close = "</tool_call>",
                                             .gap = " ",
+                                            .padding = " ",
                                             .name_open = "<invoke name=\"",
                                             .name_close = "\">",
                                             .body_close = "</invoke>",
@@ -78,9 +79,7 @@ static void take_pieces(Read *read, CallReader *r) {
 
 static CallReader *open_reader(int how) {
     return calls_open(&(CallRules){.tools = offered_tools(),
-                                   .own = how & SPACED ? &spaced_row : NULL,
-                                   .rows = syntaxes,
-                                   .n_rows = N_SYNTAXES,
+                                   .own = how & SPACED ? &spaced_row : &syntaxes[JSON_IN_TAGS],
                                    .bare = how & LLAMA,
                                    .exact = how & EXACT,
                                    .single = how & SINGLE});
@@ -603,7 +602,7 @@ static int check_rule(const Built *b, const char *written, int how, uint64_t see
 static int how_for(int row) { return row == BARE_JSON ? LLAMA : 0; }
 
 TEST(a_dropped_or_doubled_tag_gives_the_call_or_its_text) {
-    for (int row = 0; row < N_SYNTAXES; row++) {
+    for (int row = 0; row < BARE_JSON + 1; row++) {
         int n_meant = 0;
         int n_recovered = 0;
         for (uint64_t seed = 0; seed < 24; seed++) {
@@ -625,7 +624,7 @@ TEST(a_dropped_or_doubled_tag_gives_the_call_or_its_text) {
 
 TEST(a_cut_at_any_byte_gives_the_call_or_its_text) {
     for (uint64_t seed = 0; seed < 24; seed++) {
-        int row = seed % N_SYNTAXES;
+        int row = seed % BARE_JSON + 1;
         Built b = build(row, seed < 18 ? "Tides é" : "Tides " LONG, scramble(seed));
         Text written = join(&b, -1, 1);
         CHECK(check_rule(&b, written.data, how_for(row), seed) == b.n_calls, "%s", written.data);
@@ -654,10 +653,10 @@ TEST(a_quoted_tag_gives_the_call_or_its_text) {
                                        "</function>\n</tool_call>"};
     static const char *const places[] = {"Tides %s b", "Tides%sb",     "%s Tides",
                                          "Tides %s",   "Tides\n%s\nb", "%s\nTides"};
-    for (size_t i = 0; i < COUNT(tags) * COUNT(places) * N_SYNTAXES * 4; i++) {
+    for (size_t i = 0; i < COUNT(tags) * COUNT(places) * BARE_JSON + 1 * 4; i++) {
         size_t tag = i % COUNT(tags);
         size_t place = i / COUNT(tags) % COUNT(places);
-        int row = i / COUNT(tags) / COUNT(places) % N_SYNTAXES;
+        int row = i / COUNT(tags) / COUNT(places) % BARE_JSON + 1;
         Text title = {0};
         text_printf(&title, places[place], tags[tag]);
         Built b = build(row, title.data, scramble(i));

@@ -278,7 +278,7 @@ def instructing(call):
         *[(instructing(call), call) for call in (IN_JSON, IN_XML)],
         (writing(IN_JSON) + "{# <function= ipython #}", IN_JSON),
         (each_message(TURN) + "{# " + IN_JSON + " #}", None),
-        (writing(IN_OTHER_TAGS), None),
+        (writing(IN_OTHER_TAGS), IN_OTHER_TAGS),
         (writing("[" + BARE + "]"), None),
         (instructing(IN_OTHER_TAGS.replace("look", "{name}")), None),
     ],

@@ -25,6 +25,7 @@ from paths import ROOT, SHARED
 
 SOURCES = (
     "base json numbering grammar distinct pattern regexp resolver logic demand numbers string_formats values schema"
+    " syntax"
 )
 SYNTAXES = ["JSON_IN_TAGS", "XML_IN_TAGS", "BARE_JSON"]
 OPEN, CLOSE = b"\xfe\xfe", b"\xff\xfe"
@@ -118,10 +119,8 @@ class Library:
 def lib(tmp_path_factory):
     path = tmp_path_factory.mktemp("schema") / "schema.so"
 
-    # Of stream.c only the table of syntaxes is wanted: the rest would bring a tokenizer with it.
-    table = re.search(r"#define THINK_TAGS.*?\n};\n", (ROOT / "stream.c").read_text(), re.DOTALL)[0]
     rows = "".join(f"const Syntax *row_{name} = &syntaxes[{name}];\n" for name in SYNTAXES)
-    path.with_suffix(".c").write_text('#include "core.h"\n' + table + rows)
+    path.with_suffix(".c").write_text('#include "lib/syntax.h"\n' + rows)
 
     sources = [ROOT / "lib" / f"{name}.c" for name in SOURCES.split()]
     command = ["cc", "-std=c11", "-D_GNU_SOURCE", "-I", ROOT, "-shared", "-fPIC", path.with_suffix(".c"), *sources]

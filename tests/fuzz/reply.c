@@ -38,7 +38,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         m.eos[m.n_eos++] = tokenizer_find(m.tokenizer, slice_of("<|im_end|>"));
     }
     if (size < 2) return 0;
-    const int tags[8] = {m.call_open, m.call_close, m.think_open, m.think_close, m.eos[0], 383, 0xfe, 0xff};
+    const int tags[8] = {
+        m.ids[OPENING_MARKER], m.ids[CLOSING_MARKER], m.think_open, m.think_close, m.eos[0], 383, 0xfe, 0xff};
     Rules rules = {.max_tokens = (int)size - 1,
                    .thinking_budget = -1,
                    .stops = &(Slice){"a\"a", 3},
