@@ -51,6 +51,7 @@ static const Syntax spaced_row = {.calls = {.body = NAME_THEN_PAIRS,
                                             .key_close = "\">",
                                             .value_close = "</k>"}};
 
+enum { N_FORGIVEN_ROWS = BARE_JSON + 1 };  // the first rows of the table, in which most slips are mended
 enum { LLAMA = 1, EXACT = 2, SINGLE = 4, SPACED = 8, IS_CUT = 16, NOT_ENDED = 32 };
 
 typedef struct {
@@ -602,7 +603,7 @@ static int check_rule(const Built *b, const char *written, int how, uint64_t see
 static int how_for(int row) { return row == BARE_JSON ? LLAMA : 0; }
 
 TEST(a_dropped_or_doubled_tag_gives_the_call_or_its_text) {
-    for (int row = 0; row < BARE_JSON + 1; row++) {
+    for (int row = 0; row < N_FORGIVEN_ROWS; row++) {
         int n_meant = 0;
         int n_recovered = 0;
         for (uint64_t seed = 0; seed < 24; seed++) {
@@ -624,7 +625,7 @@ TEST(a_dropped_or_doubled_tag_gives_the_call_or_its_text) {
 
 TEST(a_cut_at_any_byte_gives_the_call_or_its_text) {
     for (uint64_t seed = 0; seed < 24; seed++) {
-        int row = seed % BARE_JSON + 1;
+        int row = seed % N_FORGIVEN_ROWS;
         Built b = build(row, seed < 18 ? "Tides é" : "Tides " LONG, scramble(seed));
         Text written = join(&b, -1, 1);
         CHECK(check_rule(&b, written.data, how_for(row), seed) == b.n_calls, "%s", written.data);
@@ -653,10 +654,10 @@ TEST(a_quoted_tag_gives_the_call_or_its_text) {
                                        "</function>\n</tool_call>"};
     static const char *const places[] = {"Tides %s b", "Tides%sb",     "%s Tides",
                                          "Tides %s",   "Tides\n%s\nb", "%s\nTides"};
-    for (size_t i = 0; i < COUNT(tags) * COUNT(places) * BARE_JSON + 1 * 4; i++) {
+    for (size_t i = 0; i < COUNT(tags) * COUNT(places) * N_FORGIVEN_ROWS * 4; i++) {
         size_t tag = i % COUNT(tags);
         size_t place = i / COUNT(tags) % COUNT(places);
-        int row = i / COUNT(tags) / COUNT(places) % BARE_JSON + 1;
+        int row = i / COUNT(tags) / COUNT(places) % N_FORGIVEN_ROWS;
         Text title = {0};
         text_printf(&title, places[place], tags[tag]);
         Built b = build(row, title.data, scramble(i));
