@@ -2,72 +2,17 @@
  *
  * Most settings are only renamed, and config.c then checks them as it does any others. Where llama.cpp and
  * transformers assume different things of a missing setting, llama.cpp's is written out. Some facts are in no
- * key, and show only in which tensors there are.
+ * key, and show only in which tensors there are. This file has what all families share, and gguf_traits.c the
+ * rest.
  *
- *   1. Architectures and their keys
- *   2. Settings that are renamed
+ *   1. Settings that are renamed
+ *   2. Settings that are refused
  *   3. Settings that are worked out
  *   4. The whole config */
-#include <stdio.h>
-
 #include "load/gguf_model.h"
-#include "load/model.h"
+#include "load/gguf_traits.h"
 
-// ---- 1. Architectures and their keys ----------------------------------------
-
-static const Architecture architectures[] = {
-    {"llama", "llama", .pairs_adjacent = true},   {"smollm3", "smollm3", .pairs_adjacent = true},
-    {"qwen2", "qwen2", .hybrid = false},          {"qwen3", "qwen3", .hybrid = false},
-    {"qwen3moe", "qwen3_moe", .hybrid = false},   {"qwen35", "qwen3_5", .hybrid = true},
-    {"qwen35moe", "qwen3_5_moe", .hybrid = true},
-};
-
-static const char *architecture_name(const Gguf *g) {
-    return gguf_shown(json_string(g->keys, "general.architecture", "(none)"));
-}
-
-const Architecture *gguf_architecture(const Gguf *g, Error *error) {
-    const char *name = architecture_name(g);
-    for (size_t i = 0; i < COUNT(architectures); i++)
-        if (!strcmp(name, architectures[i].name)) return &architectures[i];
-
-    Text known = {0};
-    for (size_t i = 0; i < COUNT(architectures); i++)
-        text_printf(&known, "%s%s", i ? ", " : "", architectures[i].name);
-    const char *note = strcmp(name, "clip") ? "" : ", a model's part for images (mmproj),";
-    error_set(error, "the architecture %s%s is not supported. These are: %s", name, note, known.data);
-    text_free(&known);
-    return NULL;
-}
-
-static const cJSON *find_setting(const Gguf *g, const char *key) {
-    char full[2 * GGUF_MAX_NAME];
-    snprintf(full, sizeof full, "%s.%s", architecture_name(g), key);
-    return json_get(g->keys, full);
-}
-
-double gguf_setting(const Gguf *g, const char *key, double otherwise) {
-    const cJSON *value = find_setting(g, key);
-    return cJSON_IsNumber(value) ? value->valuedouble : otherwise;
-}
-
-int gguf_layers(const Gguf *g) {
-    double layers = gguf_setting(g, "block_count", 0) - gguf_setting(g, "nextn_predict_layers", 0);
-    return (int)fmax(0, fmin(layers, 4096));
-}
-
-double gguf_head_size(const Gguf *g) {
-    double heads = fmax(gguf_setting(g, "attention.head_count", 1), 1);
-    return gguf_setting(g, "attention.key_length", floor(gguf_setting(g, "embedding_length", 0) / heads));
-}
-
-bool gguf_is_recurrent(const Gguf *g, int layer) { return gguf_tensor(g, "blk.%d.ssm_a", layer) != NULL; }
-
-// ---- 2. Settings that are renamed -------------------------------------------
-
-typedef struct {
-    const char *key, *name;  // in a GGUF, and in transformers. NULL ends a table
-} Renaming;
+// ---- 1. Settings that are renamed -------------------------------------------
 
 static const Renaming sizes[] = {
     {"context_length", "max_position_embeddings"},
@@ -97,6 +42,7 @@ static const Renaming stretch[] = {
     {"rope.scaling.yarn_beta_fast", "beta_fast"},
     {"rope.scaling.yarn_beta_slow", "beta_slow"},
     {"rope.scaling.yarn_truncate", "truncate"},
+    {"attention.temperature_scale", "llama_4_scaling_beta"},
     {NULL, NULL},
 };
 
@@ -109,32 +55,43 @@ static const Renaming advice[] = {
     {NULL, NULL},
 };
 
-static void copy_settings(cJSON *to, const Gguf *g, const Renaming *table) {
-    for (const Renaming *r = table; r->key; r++) {
-        const cJSON *value = find_setting(g, r->key);
-        if (value) json_set(to, r->name, cJSON_Duplicate(value, true));
-    }
+// ---- 2. Settings that are refused -------------------------------------------
+
+static bool check_is(const Gguf *g, const char *key, double implemented, Error *error) {
+    double given = gguf_setting(g, key, implemented);
+    return given == implemented ||
+           fail(error, "%s is %g, which is not supported: it must be %g", key, given, implemented);
 }
 
-static void set_number(cJSON *to, const char *name, double number) {
-    json_set(to, name, cJSON_CreateNumber(number));
+// Values are as long as keys, and in most families RoPE turns the whole head.
+static bool check_heads(const Gguf *g, const Family *family, Error *error) {
+    double D = gguf_head_size(g, false);
+    if (!check_is(g, "attention.value_length", D, error)) return false;
+    if (!family->partial_rope && !check_is(g, "rope.dimension_count", D, error)) return false;
+
+    // The same holds for sliding layers, whose heads may have a size of their own in Gemma 4 alone.
+    if (family->two_attentions) D = gguf_head_size(g, true);
+    return check_is(g, "attention.key_length_swa", D, error) &&
+           check_is(g, "attention.value_length_swa", D, error) &&
+           check_is(g, "rope.dimension_count_swa", D, error);
 }
 
-// ---- 3. Settings that are worked out ----------------------------------------
+static bool check_rope(const Gguf *g, const Family *family, Error *error) {
+    double theta = gguf_setting(g, "rope.freq_base", 10000);
+    if (!family->rope_by_kind && !check_is(g, "rope.freq_base_swa", theta, error)) return false;
+    if (!family->growing_queries && !check_is(g, "attention.temperature_scale", 0, error)) return false;
+    return check_is(g, "rope.scaling.attn_factor", 1, error) && check_is(g, "rope.scaling.alpha", 0, error);
+}
 
 // llama.cpp gives the name of one architecture to some models that are built otherwise.
 static bool check_variant(const Gguf *g, const Architecture *a, Error *error) {
-    double D = gguf_head_size(g);
-    if (!strcmp(a->name, "llama") && gguf_setting(g, "expert_count", 0) > 0)
-        return fail(error, "the architecture llama with experts, which is Mixtral, is not supported");
-    if (cJSON_IsFalse(find_setting(g, "attention.causal")))
+    const Family *family = gguf_family(a);
+    if (!family->experts && gguf_setting(g, "expert_count", 0) > 0)
+        return fail(error, "the architecture %s with experts, as in Mixtral, is not supported", a->name);
+    if (cJSON_IsFalse(gguf_key(g, "attention.causal")))
         return fail(error, "attention.causal is false, so this model cannot write text");
-    if (gguf_setting(g, "attention.value_length", D) != D)
-        return fail(error, "an attention.value_length other than the key_length is not supported");
-    if (!a->hybrid && gguf_setting(g, "rope.dimension_count", D) != D)
-        return fail(error, "a rope.dimension_count other than the size of a head is not supported");
-    if (gguf_setting(g, "rope.scaling.attn_factor", 1) != 1)
-        return fail(error, "rope.scaling.attn_factor is not supported");
+    if (!family->latent && !check_heads(g, family, error)) return false;
+    if (!check_rope(g, family, error)) return false;
 
     for (const cJSON *key = g->keys->child; key; key = key->next)
         if (starts_with(key->string, "prism.hadamard."))
@@ -142,9 +99,21 @@ static bool check_variant(const Gguf *g, const Architecture *a, Error *error) {
     return true;
 }
 
-static void write_rope(cJSON *config, const Gguf *g) {
+// ---- 3. Settings that are worked out ----------------------------------------
+
+// Of YaRN's two multipliers a file has only mscale_all_dim. With latent attention it has a tenth of that, and
+// the other is the same. Elsewhere the other is 1.
+static void write_yarn_multipliers(cJSON *scaling, const Gguf *g, bool latent) {
+    double all = gguf_setting(g, "rope.scaling.yarn_log_multiplier", 0);
+    if (all == 0) return;
+    if (latent) all *= 10;
+    set_number(scaling, "mscale_all_dim", all);
+    set_number(scaling, "mscale", latent ? all : 1);
+}
+
+static void write_rope(cJSON *config, const Gguf *g, const Architecture *a) {
     // The half keeps the share of the head from being rounded down on its way back.
-    double D = gguf_head_size(g);
+    double D = gguf_head_size(g, false);
     set_number(config, "partial_rotary_factor",
                (gguf_setting(g, "rope.dimension_count", D) + 0.5) / fmax(D, 1));
     set_number(config, "rope_theta", gguf_setting(g, "rope.freq_base", 10000));
@@ -152,16 +121,24 @@ static void write_rope(cJSON *config, const Gguf *g) {
     // A factor with no type is linear.
     cJSON *scaling = cJSON_CreateObject();
     json_set(scaling, "rope_type", cJSON_CreateString("linear"));
-    copy_settings(scaling, g, stretch);
+    if (a->exact_yarn) json_set(scaling, "truncate", cJSON_CreateFalse());
+    gguf_copy_settings(scaling, g, stretch);
+    write_yarn_multipliers(scaling, g, gguf_family(a)->latent);
+
+    // Some families stretch RoPE unless their config has rope_parameters, so there always are some.
+    cJSON *unstretched = cJSON_AddObjectToObject(config, "rope_parameters");
     bool no_factor = json_is(scaling, "rope_type", "linear") && json_number(scaling, "factor", 0) == 0;
     if (no_factor || json_is(scaling, "rope_type", "none")) {
+        json_copy(unstretched, "llama_4_scaling_beta", scaling, "llama_4_scaling_beta");
+        json_copy(unstretched, "original_max_position_embeddings", scaling,
+                  "original_max_position_embeddings");
         cJSON_Delete(scaling);
     } else {
         json_set(config, "rope_scaling", scaling);
     }
 
     // The converter writes this key for either of two settings, which mean different things.
-    if (find_setting(g, "rope.scaling.yarn_attn_factor"))
+    if (gguf_key(g, "rope.scaling.yarn_attn_factor"))
         load_warning("rope.scaling.yarn_attn_factor is not honoured, as it is not in llama.cpp");
 }
 
@@ -181,21 +158,28 @@ static bool write_rope_divisors(cJSON *config, const Gguf *g, Error *error) {
     return true;
 }
 
-static void write_layers(cJSON *config, const Gguf *g) {
-    cJSON *types = cJSON_CreateArray();
-    cJSON *dense = cJSON_CreateArray();
-    int n_layers = gguf_layers(g);
-    for (int i = 0; i < n_layers; i++) {
-        const char *type = gguf_is_recurrent(g, i) ? "linear_attention" : "full_attention";
+static void write_layer_types(cJSON *config, const Gguf *g, const Architecture *a) {
+    cJSON *types = cJSON_AddArrayToObject(config, "layer_types");
+    for (int i = 0, n_layers = gguf_layers(g); i < n_layers; i++) {
+        const char *type = gguf_is_sliding(g, a, i) ? "sliding_attention" : "full_attention";
+        if (gguf_is_recurrent(g, i)) type = "linear_attention";
         cJSON_AddItemToArray(types, cJSON_CreateString(type));
-        if (gguf_tensor(g, "blk.%d.ffn_up.weight", i)) cJSON_AddItemToArray(dense, cJSON_CreateNumber(i));
     }
+}
+
+static void write_layers(cJSON *config, const Gguf *g, const Architecture *a) {
+    int n_layers = gguf_layers(g);
     set_number(config, "num_hidden_layers", n_layers);
-    json_set(config, "layer_types", types);
-    json_set(config, "mlp_only_layers", dense);
+    if (a->window_period || gguf_family(a)->delta_net) write_layer_types(config, g, a);
+
+    // A layer with no router has no experts.
+    cJSON *dense = cJSON_AddArrayToObject(config, "mlp_only_layers");
+    for (int i = 0; i < n_layers; i++)
+        if (!gguf_tensor(g, "blk.%d.ffn_gate_inp.weight", i))
+            cJSON_AddItemToArray(dense, cJSON_CreateNumber(i));
     json_set(config, "norm_topk_prob", cJSON_CreateTrue());
 
-    set_number(config, "head_dim", gguf_head_size(g));
+    set_number(config, "head_dim", gguf_head_size(g, false));
     double Hv = gguf_setting(g, "ssm.time_step_rank", 0);
     if (Hv >= 1) set_number(config, "linear_value_head_dim", gguf_setting(g, "ssm.inner_size", 0) / Hv);
 }
@@ -212,12 +196,13 @@ static bool write_ends(cJSON *config, const Gguf *g, Error *error) {
 
 static bool write_config(cJSON *config, const Gguf *g, const Architecture *a, Error *error) {
     json_set(config, "model_type", cJSON_CreateString(a->model_type));
-    copy_settings(config, g, sizes);
+    gguf_copy_settings(config, g, sizes);
     for (const Renaming *r = advice; r->key; r++) json_copy(config, r->name, g->keys, r->key);
 
-    write_layers(config, g);
-    write_rope(config, g);
-    return write_rope_divisors(config, g, error) && write_ends(config, g, error);
+    write_layers(config, g, a);
+    write_rope(config, g, a);
+    if (!write_rope_divisors(config, g, error) || !write_ends(config, g, error)) return false;
+    return gguf_write_traits(config, g, a, error);
 }
 
 cJSON *gguf_config(Gguf *g, Error *error) {

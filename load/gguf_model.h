@@ -9,19 +9,6 @@
 
 // ---- gguf_config.c ----
 
-typedef struct {
-    const char *name;        // general.architecture, which also begins the model's keys
-    const char *model_type;  // in families.c
-    bool pairs_adjacent;     // the converter has reordered the rows of q and k
-    bool hybrid;             // and here the norms and the DeltaNet's heads
-} Architecture;
-
-const Architecture *gguf_architecture(const Gguf *g, Error *error);
-double gguf_setting(const Gguf *g, const char *key, double otherwise);  // the key after the architecture
-int gguf_layers(const Gguf *g);                                         // not counting an MTP head's
-double gguf_head_size(const Gguf *g);
-bool gguf_is_recurrent(const Gguf *g, int layer);
-
 // What config.json and generation_config.json would say. It reads the tensors' entries.
 cJSON *gguf_config(Gguf *g, Error *error);
 

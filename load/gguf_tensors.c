@@ -3,131 +3,41 @@
  * llama.cpp's converter does more than rename, and a reader that misses one change gives fluent nonsense:
  *
  *   - It stacks a layer's experts, and may join matrices that read the same input.
- *   - transformers' RoPE pairs channel i of a head with channel i + D/2. For Llama, llama.cpp's pairs 2i with
- *     2i + 1, so the rows of q and k are moved.
+ *   - transformers' RoPE pairs channel i of a head with channel i + D/2. For Llama, Mistral and Muse,
+ *     llama.cpp's pairs 2i with 2i + 1, so the rows of q and k are moved.
  *   - A DeltaNet has several value heads for each key head. transformers keeps those of one key head
- * together. llama.cpp has the first of each, then the second of each, and so on.
- *   - A hybrid's norms multiply by 1 + w, and 1 + w is what is stored. In place of A_log it has -exp(A_log).
+ *     together. For Qwen3.5, llama.cpp has the first of each, then the second of each, and so on.
+ *   - Where a norm multiplies by 1 + w, 1 + w is what is stored. In place of A_log there is -exp(A_log).
  *
- * A tensor that was not changed is left in the mapped file, and so is every packed one. Others are copied.
+ * gguf_names.c says which tensor has which change. One that has none is left in the mapped file, and so is
+ * every packed one. Others are copied.
  *
- *   1. Names
- *   2. Undoing the changes
- *   3. Cutting tensors apart
- *   4. All the tensors */
+ *   1. Undoing the changes
+ *   2. Cutting tensors apart
+ *   3. All the tensors */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "load/gguf_model.h"
+#include "load/gguf_names.h"
 #include "load/shuffle.h"
 
-// ---- 1. Names ---------------------------------------------------------------
-
-typedef enum {
-    AS_IT_IS,
-    ROPE_PAIRS,         // in each head
-    VALUE_ROWS,         // the rows are the value heads' channels
-    MIXED_ROWS,         // they are the queries' and the keys', and then those
-    HEAD_ROWS,          // a row for each value head
-    VALUE_COLUMNS,      // the columns are the value heads' channels
-    NORM_PLUS_ONE,      // in a hybrid
-    MINUS_EXPONENTIAL,  // and a row for each value head
-    NEEDS_FLOATS,       // no change, but weights.c cuts it across its blocks
-} Change;
-
-// Where a tensor is several joined, each has an entry that says how many of the rows are its own.
-typedef enum { THE_REST, HALF, QUERIES, KEYS, MIXED } Share;
-
-typedef struct {
-    const char *stored, *name;  // less any .weight or .bias. NULL ends a table
-    Change change;
-    Share share;
-} Naming;
-
-// clang-format off
-static const Naming end_names[] = {
-    {"token_embd",         "model.embed_tokens",            AS_IT_IS,      THE_REST},
-    {"output_norm",        "model.norm",                    NORM_PLUS_ONE, THE_REST},
-    {"output",             "lm_head",                       AS_IT_IS,      THE_REST},
-    {.stored = NULL},
-};
-
-static const Naming layer_names[] = {
-    {"attn_norm",           "input_layernorm",              NORM_PLUS_ONE, THE_REST},
-    {"ffn_norm",            "post_attention_layernorm",     NORM_PLUS_ONE, THE_REST},
-    {"post_attention_norm", "post_attention_layernorm",     NORM_PLUS_ONE, THE_REST},
-    {"ffn_gate",            "mlp.gate_proj",                AS_IT_IS,      THE_REST},
-    {"ffn_up",              "mlp.up_proj",                  AS_IT_IS,      THE_REST},
-    {"ffn_down",            "mlp.down_proj",                AS_IT_IS,      THE_REST},
-    {"ffn_gate_inp",        "mlp.gate",                     AS_IT_IS,      THE_REST},
-    // Each expert's, after mlp.experts.N.
-    {"ffn_gate_exps",       "gate_proj",                    AS_IT_IS,      THE_REST},
-    {"ffn_up_exps",         "up_proj",                      AS_IT_IS,      THE_REST},
-    {"ffn_down_exps",       "down_proj",                    AS_IT_IS,      THE_REST},
-    {"ffn_gate_up_exps",    "gate_proj",                    AS_IT_IS,      HALF},
-    {"ffn_gate_up_exps",    "up_proj",                      AS_IT_IS,      THE_REST},
-    // The shared expert's.
-    {"ffn_gate_inp_shexp",  "mlp.shared_expert_gate",       AS_IT_IS,      THE_REST},
-    {"ffn_gate_shexp",      "mlp.shared_expert.gate_proj",  AS_IT_IS,      THE_REST},
-    {"ffn_up_shexp",        "mlp.shared_expert.up_proj",    AS_IT_IS,      THE_REST},
-    {"ffn_down_shexp",      "mlp.shared_expert.down_proj",  AS_IT_IS,      THE_REST},
-    {.stored = NULL},
-};
-
-static const Naming attention_names[] = {
-    {"attn_q",              "self_attn.q_proj",             ROPE_PAIRS,    THE_REST},
-    {"attn_k",              "self_attn.k_proj",             ROPE_PAIRS,    THE_REST},
-    {"attn_v",              "self_attn.v_proj",             AS_IT_IS,      THE_REST},
-    {"attn_qkv",            "self_attn.q_proj",             ROPE_PAIRS,    QUERIES},
-    {"attn_qkv",            "self_attn.k_proj",             ROPE_PAIRS,    KEYS},
-    {"attn_qkv",            "self_attn.v_proj",             AS_IT_IS,      THE_REST},
-    {"attn_output",         "self_attn.o_proj",             AS_IT_IS,      THE_REST},
-    {"attn_q_norm",         "self_attn.q_norm",             NORM_PLUS_ONE, THE_REST},
-    {"attn_k_norm",         "self_attn.k_norm",             NORM_PLUS_ONE, THE_REST},
-    {.stored = NULL},
-};
-
-static const Naming delta_net_names[] = {
-    {"attn_qkv",            "linear_attn.in_proj_qkv",      MIXED_ROWS,    THE_REST},
-    {"attn_gate",           "linear_attn.in_proj_z",        VALUE_ROWS,    THE_REST},
-    {"attn_qkv_gate",       "linear_attn.in_proj_qkv",      MIXED_ROWS,    MIXED},
-    {"attn_qkv_gate",       "linear_attn.in_proj_z",        VALUE_ROWS,    THE_REST},
-    {"ssm_beta",            "linear_attn.in_proj_b",        HEAD_ROWS,     THE_REST},
-    {"ssm_alpha",           "linear_attn.in_proj_a",        HEAD_ROWS,     THE_REST},
-    {"ssm_beta_alpha",      "linear_attn.in_proj_b",        HEAD_ROWS,     HALF},
-    {"ssm_beta_alpha",      "linear_attn.in_proj_a",        HEAD_ROWS,     THE_REST},
-    {"ssm_conv1d",          "linear_attn.conv1d",           MIXED_ROWS,    THE_REST},
-    {"ssm_a",               "linear_attn.A_log",            MINUS_EXPONENTIAL, THE_REST},
-    {"ssm_dt.bias",         "linear_attn.dt_bias",          HEAD_ROWS,     THE_REST},
-    {"ssm_norm",            "linear_attn.norm",             AS_IT_IS,      THE_REST},
-    {"ssm_out",             "linear_attn.out_proj",         VALUE_COLUMNS, THE_REST},
-    {.stored = NULL},
-};
-
-// An MTP head is stored as one more layer, which has these as well.
-static const Naming mtp_names[] = {
-    {"nextn.eh_proj",          "fc",                        NEEDS_FLOATS,  THE_REST},
-    {"nextn.enorm",            "pre_fc_norm_embedding",     NORM_PLUS_ONE, THE_REST},
-    {"nextn.hnorm",            "pre_fc_norm_hidden",        NORM_PLUS_ONE, THE_REST},
-    {"nextn.shared_head_norm", "norm",                      NORM_PLUS_ONE, THE_REST},
-    {.stored = NULL},
-};
-// clang-format on
-
-// ---- 2. Undoing the changes -------------------------------------------------
+// ---- 1. Undoing the changes -------------------------------------------------
 
 typedef struct {
     Gguf *g;
     const Architecture *architecture;
+    const Family *family;
     Tensors *tensors;  // NULL while the file is only being checked
     Error *error;
 
-    int D, query_rows, key_rows;  // of attention
+    int D, query_rows, key_rows;  // of attention, in the layer at hand
     int Hk, Hv, Dk, Dv;           // of a DeltaNet: its key and value heads, and their sizes
 } Presenter;
 
 typedef struct {  // a matrix within a stored tensor. A vector is a matrix of one column
     const GgufTensor *from;
+    bool is_vector;
     Type type;
     const char *data;
     const Packing *packing;
@@ -157,7 +67,7 @@ static Shuffle find_shuffle(const Presenter *p, Change change) {
     if (change == HEAD_ROWS || change == MINUS_EXPONENTIAL) heads.run = 1;
     bool has_heads = change == VALUE_ROWS || change == MIXED_ROWS || change == HEAD_ROWS ||
                      change == VALUE_COLUMNS || change == MINUS_EXPONENTIAL;
-    return has_heads ? heads : (Shuffle){0};
+    return has_heads && p->architecture->heads_in_turns ? heads : (Shuffle){0};
 }
 
 static bool fail_shape(const Presenter *p, const GgufTensor *t) {
@@ -201,9 +111,9 @@ static bool restore_order(Presenter *p, Submatrix *w, Change change) {
 }
 
 static bool restore_values(Presenter *p, Submatrix *w, Change change) {
-    bool plus_one = change == NORM_PLUS_ONE && p->architecture->hybrid;
-    if (!plus_one && change != MINUS_EXPONENTIAL && !(change == NEEDS_FLOATS && w->type == PACKED))
-        return true;
+    bool is_shifted_norm = change == NORM_PLUS_ONE || (change == LAST_NORM && !p->family->final_norm_plain);
+    bool plus_one = is_shifted_norm && p->family->norm_adds_one;
+    if (!plus_one && change != MINUS_EXPONENTIAL) return true;
 
     size_t count = (size_t)w->rows * w->cols;
     float *values = room_for_copy(p, w, count * sizeof *values);
@@ -218,24 +128,23 @@ static bool restore_values(Presenter *p, Submatrix *w, Change change) {
         if (plus_one) values[i] -= 1;
         if (change == MINUS_EXPONENTIAL) values[i] = logf(-values[i]);
     }
-    *w = (Submatrix){
-        .from = w->from, .type = F32, .data = (const char *)values, .rows = w->rows, .cols = w->cols};
+    w->type = F32;
+    w->data = (const char *)values;
+    w->packing = NULL;
     return true;
 }
 
-// ---- 3. Cutting tensors apart -----------------------------------------------
-
-static const char *suffix_of(const char *name) {  // or the empty end of the name
-    const char *dot = strrchr(name, '.');
-    return dot && (!strcmp(dot, ".weight") || !strcmp(dot, ".bias")) ? dot : name + strlen(name);
-}
+// ---- 2. Cutting tensors apart -----------------------------------------------
 
 // NVFP4 keeps a last factor in a tensor of its own: one for the matrix, or one for each expert.
 static bool find_factor(float *factor, const Presenter *p, const GgufTensor *t, int expert) {
     *factor = 1;
-    const char *suffix = suffix_of(t->name);
+    const char *suffix = gguf_suffix(t->name);
     const GgufTensor *scale = gguf_tensor(p->g, "%.*s.scale", (int)(suffix - t->name), t->name);
     if (!scale || strcmp(suffix, ".weight")) return true;
+
+    // Two of Gemma 4's tensors are named so, and are parts of its router.
+    if (gguf_match_name(p->g, p->family, scale->name).first) return true;
 
     bool fits =
         scale->type == F32 && scale->rank == 1 && (scale->sizes[0] == 1 || scale->sizes[0] == t->sizes[2]);
@@ -251,7 +160,7 @@ static void add_tensor(Presenter *p, const Submatrix *w, const char *name) {
         .is_float = w->type != PACKED,
         .type = w->type,
         .packing = w->packing,
-        .n_dimensions = w->from->rank == 1 ? 1 : 2,
+        .n_dimensions = w->is_vector ? 1 : 2,
         .shape = {w->rows, w->cols},
         .count = (size_t)w->rows * w->cols,
         .bytes = w->packing ? w->rows * w->from->row_bytes : float_bytes(w),
@@ -286,46 +195,54 @@ static int rows_of_share(const Presenter *p, Share share, int rows_left) {
     return rows_left;
 }
 
-// `first` is the first of the tensor's entries. Their names go between `scope` and `suffix`.
-static bool present_pieces(Presenter *p, const GgufTensor *t, const Naming *first, const char *scope,
-                           const char *suffix) {
-    bool is_stack = strstr(first->stored, "_exps") != NULL;
-    bool is_vector = t->rank == 1;
-    if (t->sizes[3] > 1 || t->sizes[2] > (is_stack ? MAX_EXPERTS : 1) || (is_vector && t->type == PACKED))
-        return fail_shape(p, t);
+// Presents each of the matrices that were joined to make `whole`.
+static bool present_shares(Presenter *p, Submatrix whole, const NameMatch *match, int expert) {
+    size_t row_bytes = whole.is_vector ? type_size(whole.type) : whole.from->row_bytes;
+    Submatrix w = whole;
+    int rows_left = whole.rows;
+    for (const Naming *n = match->first; rows_left; n++) {
+        w.rows = rows_of_share(p, n->share, rows_left);
+        if (w.rows < 1 || (n->share != THE_REST && w.rows >= rows_left)) return fail_shape(p, w.from);
 
-    Submatrix w = {.from = t, .type = t->type, .data = t->data, .cols = is_vector ? 1 : (int)t->sizes[0]};
-    size_t row_bytes = is_vector ? type_size(t->type) : t->row_bytes;
-    for (int expert = 0; expert < t->sizes[2]; expert++) {
-        int rows_left = (int)t->sizes[is_vector ? 0 : 1];
-        for (const Naming *n = first; rows_left; n++) {
-            w.rows = rows_of_share(p, n->share, rows_left);
-            if (w.rows < 1 || (n->share != THE_REST && w.rows >= rows_left)) return fail_shape(p, t);
+        char part[32] = "";
+        char name[256];
+        if (n->change == BY_EXPERT) snprintf(part, sizeof part, "mlp.experts.%d.", expert);
+        snprintf(name, sizeof name, "%s%s%s%s", match->scope, part, n->name, match->suffix);
+        if (!present_piece(p, w, n->change, expert, name)) return false;
 
-            char part[64];
-            char name[256];
-            snprintf(part, sizeof part, "mlp.experts.%d.", expert);
-            snprintf(name, sizeof name, "%s%s%s%s", scope, is_stack ? part : "", n->name, suffix);
-            if (!present_piece(p, w, n->change, expert, name)) return false;
-
-            w.data += w.rows * row_bytes;
-            rows_left -= w.rows;
-        }
+        w.data += w.rows * row_bytes;
+        rows_left -= w.rows;
     }
     return true;
 }
 
-// ---- 4. All the tensors -----------------------------------------------------
+static bool present_stack(Presenter *p, const GgufTensor *t, const NameMatch *match) {
+    // The experts' biases are a stack of vectors, and so have one dimension less than their matrices.
+    Change change = match->first->change;
+    bool is_vector = t->rank == 1 || (change == BY_EXPERT && !strcmp(match->suffix, ".bias"));
+    int64_t rows = t->sizes[is_vector ? 0 : 1];
+    int64_t count = t->sizes[2] * (is_vector ? t->sizes[1] : 1);
+    size_t bytes_of_each = t->bytes / count;
 
-// The entry for a name, and the suffix that is to be kept. Or NULL.
-static const Naming *find_naming(const char **suffix, const Naming *table, const char *name) {
-    for (const Naming *n = table; n->stored; n++) {
-        if (!starts_with(name, n->stored)) continue;
-        *suffix = name + strlen(n->stored);
-        if (!**suffix || *suffix == suffix_of(name)) return n;
+    if (change == BY_HEAD) {
+        rows *= count;
+        count = 1;
     }
-    return NULL;
+    if (change == TOKEN_ROWS) rows = MIN(rows, gguf_tensor(p->g, "token_embd.weight")->sizes[1]);
+    if (t->sizes[3] > 1 || count > (change == BY_EXPERT ? MAX_EXPERTS : 1) ||
+        (is_vector && t->type == PACKED))
+        return fail_shape(p, t);
+
+    Submatrix w = {.from = t, .is_vector = is_vector, .type = t->type, .rows = (int)rows};
+    w.cols = is_vector ? 1 : (int)t->sizes[0];
+    for (int expert = 0; expert < count; expert++) {
+        w.data = t->data + expert * bytes_of_each;
+        if (!present_shares(p, w, match, expert)) return false;
+    }
+    return true;
 }
+
+// ---- 3. All the tensors -----------------------------------------------------
 
 // The first two are read along with something else. The others are for rounding activations, as ponder does
 // not.
@@ -335,37 +252,30 @@ static bool is_passed_over(const char *name) {
     return dot && (!strcmp(dot, ".input_scale") || !strcmp(dot, ".k_scale") || !strcmp(dot, ".v_scale"));
 }
 
+// config.c refuses what is out of range. Here it must only do no harm.
+static int bounded(double size) { return (int)fmax(1, fmin(size, 4096)); }
+
+static void measure_attention(Presenter *p, int layer) {
+    bool gates_among_queries = p->family->gated_attention && !p->family->gate_matrix;
+    int heads = bounded(gguf_setting(p->g, "attention.head_count", 1));
+    p->D = bounded(gguf_head_size(p->g, gguf_is_sliding(p->g, p->architecture, layer)));
+    p->query_rows = heads * p->D * (gates_among_queries ? 2 : 1);
+    p->key_rows = bounded(gguf_kv_heads(p->g, layer)) * p->D;
+}
+
 static bool present_tensor(Presenter *p, const GgufTensor *t) {
+    // ponder does not use every family's MTP head.
+    NameMatch match = gguf_match_name(p->g, p->family, t->name);
+    if (match.layer >= gguf_layers(p->g) && !p->family->mtp_head) return true;
+
+    if (match.layer >= 0) measure_attention(p, match.layer);
+    if (match.first) return present_stack(p, t, &match);
     if (is_passed_over(t->name)) return true;
-    const char *suffix;
-    const Naming *n = find_naming(&suffix, end_names, t->name);
-    if (n) return present_pieces(p, t, n, "", suffix);
-
-    // The others are named blk.LAYER.PART.
-    char *dot = NULL;
-    long layer = starts_with(t->name, "blk.") ? strtol(t->name + strlen("blk."), &dot, 10) : -1;
-    if (layer >= 0 && layer < gguf_setting(p->g, "block_count", 0) && layer < 4096 && *dot == '.') {
-        char scope[64];
-        int past = (int)layer - gguf_layers(p->g);
-        snprintf(scope, sizeof scope, "%s.layers.%d.", past < 0 ? "model" : "mtp",
-                 past < 0 ? (int)layer : past);
-
-        const Naming *mixer = gguf_is_recurrent(p->g, (int)layer) ? delta_net_names : attention_names;
-        n = find_naming(&suffix, layer_names, dot + 1);
-        if (!n) n = find_naming(&suffix, mixer, dot + 1);
-        if (n) return present_pieces(p, t, n, scope, suffix);
-
-        n = past >= 0 ? find_naming(&suffix, mtp_names, dot + 1) : NULL;
-        if (n) return present_pieces(p, t, n, past ? scope : "mtp.", suffix);
-    }
 
     // To run the model without it would be to run another.
     return fail(p->error, "tensor %s is no part of the architecture %s as ponder knows it", t->name,
                 p->architecture->name);
 }
-
-// config.c refuses what is out of range. Here it must only do no harm.
-static int bounded(double size) { return (int)fmax(1, fmin(size, 4096)); }
 
 static bool present_all(Presenter *p) {
     for (int i = 0; i < p->g->tensors.count; i++)
@@ -375,10 +285,7 @@ static bool present_all(Presenter *p) {
 
 Tensors *gguf_present_tensors(Gguf *g, Error *error) {
     Presenter p = {.g = g, .architecture = gguf_architecture(g, error), .error = error};
-    int heads = bounded(gguf_setting(g, "attention.head_count", 1));
-    p.D = bounded(gguf_head_size(g));
-    p.query_rows = heads * p.D * (p.architecture->hybrid ? 2 : 1);  // with the gates
-    p.key_rows = bounded(gguf_setting(g, "attention.head_count_kv", heads)) * p.D;
+    p.family = gguf_family(p.architecture);
     p.Hk = bounded(gguf_setting(g, "ssm.group_count", 1));
     p.Hv = bounded(gguf_setting(g, "ssm.time_step_rank", 1));
     p.Dk = bounded(gguf_setting(g, "ssm.state_size", 1));

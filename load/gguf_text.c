@@ -21,9 +21,11 @@
 
 #define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
-#define TEKKEN_PATTERN                                                                       \
-    "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER "*|" \
-    "\\p{N}| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define CASED_PATTERN(ending, number)                                                                        \
+    "[^\\r\\n\\p{L}\\p{N}]?" UPPER "*" LOWER "+" ending "|[^\\r\\n\\p{L}\\p{N}]?" UPPER "+" LOWER "*" ending \
+    "|" number "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+"
+#define TEKKEN_PATTERN CASED_PATTERN("", "\\p{N}")
+#define O200K_PATTERN CASED_PATTERN("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", "\\p{N}{1,3}")
 #define DEEPSEEK_PATTERN                                                                               \
     "[!\"#$%&'()*+,\\-./:;<=>?@\\[\\\\\\]^_`{|}~][A-Za-z]+|[^\r\n\\p{L}\\p{P}\\p{S}]?[\\p{L}\\p{M}]+|" \
     " ?[\\p{P}\\p{S}]+[\r\n]*|\\s*[\r\n]+|\\s+(?!\\S)|\\s+"
@@ -32,10 +34,13 @@ typedef struct {
     const char *name;       // tokenizer.ggml.pre
     const char *splits[3];  // in order
     bool nfc, ignore_merges;
-    bool adds_bos;  // unless a key says otherwise
+    bool adds_bos;       // unless a key says otherwise
+    bool of_characters;  // SentencePiece's kind of tokens, not byte-level ones
+    bool by_scores;      // the file has no merges
+    bool is_gemma;       // no space goes before a text, and the converter has changed some tokens
 } Pipeline;
 
-// The byte-level ones. The converter names a pipeline by the ids that it gives to one test text, so a model
+// The converter names a pipeline by the ids that it gives to one test text, so a model
 // may have another's name: SmolLM3's is smaug-bpe.
 static const Pipeline pipelines[] = {
     {"llama-bpe", {LLAMA3_PATTERN}, .ignore_merges = true, .adds_bos = true},
@@ -49,10 +54,18 @@ static const Pipeline pipelines[] = {
     {"smollm", {"\\p{N}", GPT2_PATTERN}, .nfc = false},
     {"gpt-2", {GPT2_PATTERN}, .nfc = false},
     {"tekken", {TEKKEN_PATTERN}, .ignore_merges = true, .adds_bos = true},
+    {"pixtral", {TEKKEN_PATTERN}, .ignore_merges = true, .adds_bos = true},
+    {"gpt-4o", {O200K_PATTERN}, .ignore_merges = true},
+    {"llama4", {O200K_PATTERN}, .ignore_merges = true},
+    {"glm4", {LLAMA3_PATTERN}, .ignore_merges = true},
+    {"glm5", {LLAMA3_PATTERN}, .ignore_merges = true},
+    {"gemma4", .adds_bos = true, .of_characters = true, .is_gemma = true},
     {"deepseek-v3", {"\\p{N}{1,3}", "[一-龥぀-ゟ゠-ヿ]+", DEEPSEEK_PATTERN}, .nfc = false},
 };
 
-static const Pipeline sentence_piece = {.adds_bos = true};
+// The tokenizer model llama has no such name.
+static const Pipeline sentence_piece = {.adds_bos = true, .of_characters = true, .by_scores = true};
+static const Pipeline gemma3 = {.adds_bos = true, .of_characters = true, .by_scores = true, .is_gemma = true};
 
 static const Pipeline *find_pipeline(const cJSON *keys, Error *error) {
     static const char *const unsupported[] = {KEY("normalizer.lowercase"), KEY("normalizer.strip_accents"),
@@ -64,13 +77,15 @@ static const Pipeline *find_pipeline(const cJSON *keys, Error *error) {
     }
 
     const char *model = gguf_shown(json_string(keys, KEY("model"), "(none)"));
-    if (!strcmp(model, "llama")) return &sentence_piece;
-    if (strcmp(model, "gpt2")) {
-        error_set(error, "the tokenizer model %s is not supported. These are: gpt2, llama", model);
+    if (!strcmp(model, "llama"))
+        return json_is(keys, "general.architecture", "gemma3") ? &gemma3 : &sentence_piece;
+    bool is_gemma4 = !strcmp(model, "gemma4");
+    if (!is_gemma4 && strcmp(model, "gpt2")) {
+        error_set(error, "the tokenizer model %s is not supported. These are: gemma4, gpt2, llama", model);
         return NULL;
     }
 
-    const char *name = gguf_shown(json_string(keys, KEY("pre"), "(none)"));
+    const char *name = is_gemma4 ? model : gguf_shown(json_string(keys, KEY("pre"), "(none)"));
     for (size_t i = 0; i < COUNT(pipelines); i++)
         if (!strcmp(name, pipelines[i].name)) return &pipelines[i];
 
@@ -89,9 +104,10 @@ bool gguf_check_tokenizer(const Gguf *g, Error *error) {
 
 // SentencePiece puts a space before a text. Older tokenizers do so again after each added token, and so does
 // llama.cpp where no key says otherwise.
-static void set_up_spaces(Vocabulary *v, const cJSON *keys) {
+static void set_up_spaces(Vocabulary *v, const Pipeline *p, const cJSON *keys) {
     const char *scheme = json_string(keys, KEY("metaspace.prepend_scheme"), NULL);
-    v->strip_space = json_bool(keys, KEY("add_space_prefix"), true) && !(scheme && !strcmp(scheme, "never"));
+    v->strip_space =
+        json_bool(keys, KEY("add_space_prefix"), !p->is_gemma) && !(scheme && !strcmp(scheme, "never"));
     if (scheme) {
         v->pre.mark_spaces = true;
         if (v->strip_space) v->pre.prefix = !strcmp(scheme, "first") ? PREFIX_FIRST : PREFIX_ALWAYS;
@@ -102,10 +118,10 @@ static void set_up_spaces(Vocabulary *v, const cJSON *keys) {
 }
 
 static bool set_up_pipeline(Vocabulary *v, const Pipeline *p, const cJSON *keys, Error *error) {
-    v->byte_level = p != &sentence_piece;
+    v->byte_level = !p->of_characters;
     v->ignore_merges = p->ignore_merges;
     if (json_bool(keys, KEY("normalizer.nfc"), p->nfc)) v->normalizer.form = NFC;
-    if (!v->byte_level) set_up_spaces(v, keys);
+    if (!v->byte_level) set_up_spaces(v, p, keys);
 
     for (size_t i = 0; i < COUNT(p->splits) && p->splits[i]; i++)
         if (!vocabulary_add_split(v, p->splits[i], false, error)) return false;
@@ -129,7 +145,41 @@ static bool is_filler(Slice spelling, int id, double type) {
     return type == UNUSED || !spelling.length || slice_is(spelling, filler);
 }
 
-static bool read_tokens(Vocabulary *v, const Gguf *g, Error *error) {
+static bool add_token(Vocabulary *v, int id, Slice spelling, double type, Error *error) {
+    // People pad with a token such as "!". That must stay a character which a user can type.
+    bool added = type == UNKNOWN || type == CONTROL || type == USER_DEFINED;
+    bool is_letter = spelling.length == 1 && spelling.data[0] > ' ';
+    if (!vocabulary_add_token(v, id, spelling, !added || is_letter, error)) return false;
+    return !added || vocabulary_mark_added(v, id, type != USER_DEFINED && !is_letter, error);
+}
+
+static bool is_blank(Slice text) {
+    for (size_t i = 0; i < text.length; i++)
+        if (text.data[i] != ' ' && text.data[i] != '\n' && text.data[i] != '\t') return false;
+    return true;
+}
+
+// Gemma 3's runs of white space are added tokens, and BPE's too. The converter respells them with true
+// spaces.
+static bool add_blank_token(Vocabulary *v, int id, Slice spelling, Error *error) {
+    Text marked = {0};
+    replace_all(&marked, spelling, ' ', METASPACE);
+    bool ok = vocabulary_add_token(v, id, text_slice(&marked), true, error);
+    text_free(&marked);
+    return ok && vocabulary_mark_added(v, id, false, error);
+}
+
+static bool add_gemma_token(Vocabulary *v, int id, Slice spelling, double type, Error *error) {
+    if (type == USER_DEFINED && is_blank(spelling)) return add_blank_token(v, id, spelling, error);
+
+    // Gemma 4's markers are special, but the converter leaves some of them visible for llama.cpp's parser. It
+    // takes <eos> for a plain token where tokenizer_config.json names another EOS.
+    bool is_marker =
+        type == USER_DEFINED && memchr(spelling.data, '|', spelling.length) && spelling.data[0] == '<';
+    return add_token(v, id, spelling, is_marker || slice_is(spelling, "<eos>") ? CONTROL : type, error);
+}
+
+static bool read_tokens(Vocabulary *v, const Gguf *g, const Pipeline *p, Error *error) {
     GgufList tokens = gguf_strings(g, KEY("tokens"));
     GgufList types = gguf_numbers(g, KEY("token_type"));
     if (!tokens.count) return fail(error, "it has no " KEY("tokens"));
@@ -144,11 +194,9 @@ static bool read_tokens(Vocabulary *v, const Gguf *g, Error *error) {
         if (!is_text(spelling))
             return fail(error, "token %d is not UTF-8, or has over %d bytes", id, MAX_TOKEN_BYTES);
 
-        // People pad with a token such as "!". That must stay a character which a user can type.
-        bool added = type == UNKNOWN || type == CONTROL || type == USER_DEFINED;
-        bool is_letter = spelling.length == 1 && spelling.data[0] > ' ';
-        if (!vocabulary_add_token(v, id, spelling, !added || is_letter, error)) return false;
-        if (added && !vocabulary_mark_added(v, id, type != USER_DEFINED && !is_letter, error)) return false;
+        bool ok = p->is_gemma ? add_gemma_token(v, id, spelling, type, error)
+                              : add_token(v, id, spelling, type, error);
+        if (!ok) return false;
     }
     return vocabulary_find_alphabet(v, !v->byte_level, false, error);
 }
@@ -224,7 +272,11 @@ static bool infer_merges(Vocabulary *v, const Gguf *g, Error *error) {
     GgufList scores = gguf_numbers(g, KEY("scores"));
     for (int id = 0; id < v->tokens.count; id++) {
         double score = gguf_next_number(&scores, 0);
-        if (can_merge(v, id)) find_cuts(&cuts, v, id, score);
+        if (!can_merge(v, id)) continue;
+
+        // SentencePiece takes its added tokens before all others, the longest first. True scores are below 0.
+        if (v->tokens.items[id].added) score = v->tokens.items[id].length;
+        find_cuts(&cuts, v, id, score);
     }
     if (cuts.count) qsort(cuts.items, cuts.count, sizeof *cuts.items, by_rank);
 
@@ -245,9 +297,10 @@ static int find_role(const Vocabulary *v, const cJSON *keys, const char *role) {
     snprintf(key, sizeof key, KEY("%s_token_id"), role);
 
     // SentencePiece's are understood.
+    bool is_sentence_piece = json_is(keys, KEY("model"), "llama");
     double usual = -1;
-    if (!v->byte_level && !strcmp(role, "bos")) usual = 1;
-    if (!v->byte_level && !strcmp(role, "eos")) usual = 2;
+    if (is_sentence_piece && !strcmp(role, "bos")) usual = 1;
+    if (is_sentence_piece && !strcmp(role, "eos")) usual = 2;
 
     double id = json_number(keys, key, usual);
     return id >= 0 && id < v->tokens.count ? (int)id : -1;
@@ -256,8 +309,8 @@ static int find_role(const Vocabulary *v, const cJSON *keys, const char *role) {
 static bool read_vocabulary(Vocabulary *v, const Gguf *g, Error *error) {
     const Pipeline *p = find_pipeline(g->keys, error);
     if (!p || !set_up_pipeline(v, p, g->keys, error)) return false;
-    if (!read_tokens(v, g, error)) return false;
-    if (!(v->byte_level ? read_merges(v, g, error) : infer_merges(v, g, error))) return false;
+    if (!read_tokens(v, g, p, error)) return false;
+    if (!(p->by_scores ? infer_merges(v, g, error) : read_merges(v, g, error))) return false;
 
     // The ids to put around a text.
     int bos = find_role(v, g->keys, "bos");
@@ -289,8 +342,15 @@ static void read_eos_ids(Checkpoint *c, const cJSON *keys) {
     }
 
     // The converter drops generation_config.json's list. Like llama.cpp, we know its usual members by sight.
-    static const char *const usual[] = {"<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>",
-                                        "<|end_of_text|>"};
+    // clang-format off
+    static const char *const usual[] = {
+        "<|im_end|>", "<|endoftext|>",                             // Qwen
+        "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>",             // Llama
+        "<eos>", "<end_of_turn>", "<turn|>", "<|tool_response>",   // Gemma
+        "<|return|>", "<|call|>", "<|eot|>",                       // gpt-oss and Muse: not <|end|> or <|eom|>
+        "<|user|>", "<|observation|>",                             // GLM ends its turn by beginning the next
+    };
+    // clang-format on
     for (size_t i = 0; i < COUNT(usual); i++) {
         int id = tokenizer_find(c->tokenizer, slice_of(usual[i]));
         if (id >= 0) PUSH(&c->eos_ids, id);

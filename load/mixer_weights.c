@@ -58,8 +58,7 @@ static void load_woven_inputs(Loader *l, DeltaNet *w) {
     int C = l->config->hidden_size;
     int Hk = w->key_heads;
     int Dk = w->key_size;
-    int g = w->value_heads / Hk;
-    int values = g * w->value_size;
+    int values = w->value_heads / Hk * w->value_size;
     int stride = 2 * Dk + 2 * values;
 
     Matrix qkvz = loader_stored(l, "linear_attn.in_proj_qkvz", Hk * stride, C, PROJECTION);
@@ -72,10 +71,20 @@ static void load_woven_inputs(Loader *l, DeltaNet *w) {
     add_rows(l, &w->in, qkvz, runs, 3, PROJECTION);
     add_rows(l, &w->in, qkvz, runs + 3, 1, PROJECTION);
     if (qkvz.data) release_pages(qkvz.data, format_bytes(qkvz.type, (size_t)qkvz.rows * C));
+}
 
+static void load_woven_rates(Loader *l, DeltaNet *w) {
+    int C = l->config->hidden_size;
+    int Hk = w->key_heads;
+    int g = w->value_heads / Hk;
     Matrix ba = loader_stored(l, "linear_attn.in_proj_ba", 2 * w->value_heads, C, PRECISE);
     add_rows(l, &w->in, ba, &(Runs){.first = g, .length = g, .stride = 2 * g, .count = Hk}, 1, PRECISE);
     add_rows(l, &w->in, ba, &(Runs){.first = 0, .length = g, .stride = 2 * g, .count = Hk}, 1, PRECISE);
+}
+
+// A GGUF has only the second of them woven, and stand-ins have neither.
+static bool is_woven(const Loader *l, const char *woven, const char *part) {
+    return !loader_has(l, part, ".weight") && loader_has(l, woven, ".weight");
 }
 
 void weights_delta_net(Loader *l, DeltaNet *w) {
@@ -84,12 +93,15 @@ void weights_delta_net(Loader *l, DeltaNet *w) {
     int Hv = w->value_heads;
     int Dv = w->value_size;
 
-    bool apart = loader_has(l, "linear_attn.in_proj_qkv", ".weight");  // as stand-ins always are
-    if (!apart && loader_has(l, "linear_attn.in_proj_qkvz", ".weight")) {
+    if (is_woven(l, "linear_attn.in_proj_qkvz", "linear_attn.in_proj_qkv")) {
         load_woven_inputs(l, w);
     } else {
         loader_add(l, &w->in, "linear_attn.in_proj_qkv", M, C, PROJECTION);
         loader_add(l, &w->in, "linear_attn.in_proj_z", Hv * Dv, C, PROJECTION);
+    }
+    if (is_woven(l, "linear_attn.in_proj_ba", "linear_attn.in_proj_a")) {
+        load_woven_rates(l, w);
+    } else {
         loader_add(l, &w->in, "linear_attn.in_proj_a", Hv, C, PRECISE);
         loader_add(l, &w->in, "linear_attn.in_proj_b", Hv, C, PRECISE);
     }
@@ -125,6 +137,14 @@ static void load_head_matrices(Loader *l, Latent *w) {
     if (both.data) release_pages(both.data, format_bytes(both.type, (size_t)both.rows * both.cols));
 }
 
+// A GGUF has the two apart, and K transposed already. It may have quantized them.
+static Matrix load_head_matrix(Loader *l, const char *name, int rows, int cols) {
+    Matrix w = loader_stored(l, name, rows, cols, PRECISE);
+    if (w.type == PACKED || w.type == FP8)
+        w = rearrange_as_floats(l, w, (Runs){.length = rows, .count = 1}, false);
+    return loader_hand_over(l, w, PRECISE);
+}
+
 // Its choices are all or nothing, so none of it is quantized at load.
 static void load_indexer(Loader *l, Indexer *w, int q_rank) {
     int C = l->config->hidden_size;
@@ -149,7 +169,12 @@ void weights_latent(Loader *l, Latent *w) {
 
     loader_add(l, &w->kv_down, "self_attn.kv_a_proj_with_mqa", latent_width(w), C, PROJECTION);
     w->kv_norm = load_inner_norm(l, "self_attn.kv_a_layernorm", w->rank);
-    load_head_matrices(l, w);
+    if (loader_has(l, "self_attn.k_b_proj", ".weight")) {
+        w->key_up = load_head_matrix(l, "self_attn.k_b_proj", w->heads * w->rank, w->plain_size);
+        w->value_up = load_head_matrix(l, "self_attn.v_b_proj", w->heads * w->value_size, w->rank);
+    } else {
+        load_head_matrices(l, w);
+    }
     loader_add(l, &w->out, "self_attn.o_proj", C, w->heads * w->value_size, PROJECTION);
     if (w->indexer.top_k && !w->indexer.reuses) load_indexer(l, &w->indexer, w->q_rank);
 }

@@ -1,6 +1,6 @@
 # The seeded checkpoints again as GGUF files, for tests/test_model.c and as the fuzzer's first inputs.
 
-build/gguf/made: build/fixtures/made tests/write_gguf.py
+build/gguf/made: build/fixtures/made tests/write_gguf.py tests/gguf_families.py
 	rm -rf $(@D)
 	$(PYTHON) tests/write_gguf.py $(@D)
 	@touch $@

@@ -1,6 +1,6 @@
 """GGUF files, from the outside: their weights, their text, how one is chosen and fetched, and bad ones.
 
-test_model.c holds a GGUF of each family to transformers' logits.
+test_model.c holds a GGUF of each family to transformers' logits. test_gguf_families.py has what only some have.
 """
 
 import gzip
@@ -156,7 +156,9 @@ def test_ids_equal_those_of_the_published_tokenizer(tmp_path, path, pre):
 
 
 @pytest.mark.parametrize(
-    ("kind", "pre"), [("llama3", "llama-bpe"), ("llama3", "smaug-bpe"), ("smol", "smollm"), ("qwen-marks", "qwen35")]
+    ("kind", "pre"),
+    [("llama3", "llama-bpe"), ("llama3", "smaug-bpe"), ("smol", "smollm"), ("qwen-marks", "qwen35")]
+    + [("llama3", "glm4"), ("gpt-oss", "gpt-4o"), ("gpt-oss", "llama4"), ("tekken", "pixtral")],
 )
 def test_ids_equal_those_of_a_tokenizer_trained_here(tmp_path, kind, pre):
     source = json.loads(train(kind))
@@ -321,7 +323,7 @@ def refusal(model, *flags):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"general.architecture": "gemma3"}, "the architecture gemma3 is not supported. These are: llama, smollm3"),
+        ({"general.architecture": "gemma2"}, "the architecture gemma2 is not supported. These are: llama, smollm3"),
         ({"general.architecture": "clip"}, "(mmproj)"),
         ({"general.architecture": "llama", "llama.expert_count": 8}, "Mixtral"),
         ({"tokenizer.ggml.pre": "falcon"}, "the split pattern falcon (tokenizer.ggml.pre) is not supported"),

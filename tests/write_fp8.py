@@ -18,7 +18,7 @@ from checkpoints import BF16, FP8, Tensors, write_safetensors
 
 BLOCK = 128
 LARGEST_CODE = 448
-TYPES = {"BF16": BF16, "F16": np.float16, "F32": np.float32, "F8_E4M3": FP8}
+TYPES = {"BF16": BF16, "F16": np.float16, "F32": np.float32, "F8_E4M3": FP8, "U8": np.uint8}
 SHARD_BYTES = 500 << 20
 
 

@@ -16,19 +16,36 @@ import checkpoints
 import gguf
 import numpy as np
 from checkpoints import Case, Json, Tensors, shape
-from paths import SHARED
+from gguf_families import DEFAULTS, family_keys, full_layer_sizes, lost_settings
+from paths import GOLDEN, SHARED
 from write_fp8 import read_tensors
 
 Type = gguf.GGMLQuantizationType
 Encoder = Callable[[str, np.ndarray], tuple[np.ndarray, Any]]  # from a name and a matrix, to its bytes and type
 
-ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe"}
+ARCHITECTURES = {"qwen3_moe": "qwen3moe", "qwen3_5": "qwen35", "qwen3_5_moe": "qwen35moe", "qwen3_next": "qwen3next"}
+ARCHITECTURES |= {"mistral": "llama", "ministral3": "mistral3", "gemma4_unified": "gemma4", "gpt_oss": "gpt-oss"}
+ARCHITECTURES |= {"muse_glimmer": "muse-glimmer", "glm4_moe": "glm4moe", "glm4_moe_lite": "deepseek2"}
+ARCHITECTURES |= {"deepseek_v3": "deepseek2", "deepseek_v32": "deepseek32", "glm_moe_dsa": "glm-dsa"}
+# The architectures whose names of tensors are tried in turn, where an architecture's own will not do.
+NAMED_AS = dict.fromkeys(["llama", "smollm3", "qwen2", "qwen3", "qwen3moe"], ("qwen3", "qwen3moe"))
+NAMED_AS |= dict.fromkeys(["qwen35", "qwen35moe"], ("qwen35", "qwen35moe"))
+NAMED_AS |= {"muse-glimmer": ("gemma3", "afmoe"), "deepseek32": ("glm-dsa", "deepseek2")}
 MTP_NAMES = {"fc": "eh_proj", "pre_fc_norm_embedding": "enorm", "pre_fc_norm_hidden": "hnorm"}
 MTP_NAMES |= {"norm": "shared_head_norm"}
 
 
 def load_json(path: Path) -> Json:
     return json.loads(path.read_text()) if path.exists() else {}
+
+
+def read_config(source: Path) -> tuple[str, Json]:
+    """The architecture, and the settings of the language model."""
+    root = load_json(source / "config.json")
+    c = root.get("text_config", root)
+    model_type = c["model_type"].removesuffix("_text")
+    architecture = ARCHITECTURES.get(model_type, model_type)
+    return architecture, DEFAULTS.get(architecture, {}) | c
 
 
 # ---- Keys ----
@@ -39,7 +56,7 @@ def rope_of(c: Json) -> Json:
     return rope | {"rope_type": rope.get("rope_type", rope.get("type"))}
 
 
-def model_keys(c: Json, n_mtp: int) -> Json:
+def model_keys(c: Json, architecture: str, n_mtp: int) -> Json:
     head, rope = c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"], rope_of(c)
     keys = {
         "block_count": c["num_hidden_layers"] + n_mtp,
@@ -50,6 +67,7 @@ def model_keys(c: Json, n_mtp: int) -> Json:
         "attention.head_count": c["num_attention_heads"],
         "attention.head_count_kv": c["num_key_value_heads"],
         "attention.key_length": c.get("head_dim"),
+        "attention.value_length": c.get("head_dim"),
         "attention.layer_norm_rms_epsilon": float(c["rms_norm_eps"]),
         "attention.rope_pattern": [bool(has) for has in c.get("no_rope_layers", [])] or None,
         "rope.freq_base": float(rope["rope_theta"]),
@@ -59,14 +77,17 @@ def model_keys(c: Json, n_mtp: int) -> Json:
         "expert_feed_forward_length": c.get("moe_intermediate_size"),
         "expert_shared_feed_forward_length": c.get("shared_expert_intermediate_size"),
     }
+    if architecture in ("gemma3", "muse-glimmer", "gpt-oss"):
+        del keys["rope.dimension_count"]
     if rope["rope_type"] in ("linear", "yarn"):
         keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": float(rope["factor"])}
         keys["rope.scaling.original_context_length"] = rope.get("original_max_position_embeddings")
+        keys |= {f"rope.scaling.yarn_{key}": rope.get(key) for key in ("truncate", "beta_fast", "beta_slow")}
     if "linear_num_key_heads" in c:
         keys |= {"ssm.conv_kernel": c["linear_conv_kernel_dim"], "ssm.state_size": c["linear_key_head_dim"]}
         keys |= {"ssm.group_count": c["linear_num_key_heads"], "ssm.time_step_rank": c["linear_num_value_heads"]}
         keys["ssm.inner_size"] = c["linear_num_value_heads"] * c["linear_value_head_dim"]
-    return keys
+    return keys | family_keys(c, rope, architecture)
 
 
 def text_keys(file: Json, settings: Json, pre: str, rows: int = 0) -> Json:
@@ -112,17 +133,38 @@ def transpose_grid(w: np.ndarray, before: int, down: int, across: int) -> np.nda
     return w.reshape(before, down, across, -1).swapaxes(1, 2).reshape(w.shape)
 
 
-def change_hybrid(name: str, w: np.ndarray, c: Json) -> np.ndarray:
-    key_heads = c["linear_num_key_heads"]
-    grid = (1, key_heads, c["linear_num_value_heads"] // key_heads)
+def read_floats(source: Path) -> Tensors:
+    """The language model's tensors, with FP8 and MXFP4 decoded."""
+    stored = {
+        re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", name).replace("model.lm_head", "lm_head"): w
+        for name, w in read_tensors(source)
+        if not re.search("visual|vision|projector|activation_scale", name)
+    }
+    for name in list(stored):
+        if found := re.fullmatch(r"(.*weight)_scale(_inv)?", name):
+            scales, codes = np.atleast_2d(stored.pop(name)).astype(np.float32), stored[found[1]]
+            for axis, size in enumerate(codes.shape):
+                if scales.shape[axis] not in (1, size):
+                    scales = scales.repeat(128, axis).take(range(size), axis)
+            stored[found[1]] = codes.astype(np.float32) * scales
+        elif name.endswith("_blocks"):
+            pairs, powers = stored.pop(name), stored.pop(name.replace("_blocks", "_scales")).astype(np.float32)
+            codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*powers.shape, 32)
+            values = np.array(gguf.quants.MXFP4.kvalues, np.float32)[codes] * 2 ** (powers[..., None] - 128)
+            stored[name.removesuffix("_blocks")] = values.reshape(*powers.shape[:2], -1).swapaxes(1, 2)
+    return stored
+
+
+def change_delta_net(name: str, w: np.ndarray, c: Json) -> np.ndarray:
+    """Qwen3-Next's value heads stay in their order, as those of a grid with one row do."""
+    key_heads, value_heads = c["linear_num_key_heads"], c["linear_num_value_heads"]
+    grid = (1, 1, value_heads) if c["model_type"] == "qwen3_next" else (1, key_heads, value_heads // key_heads)
     if re.search(r"in_proj_qkv|conv1d", name):
         w, values = w.squeeze(), 2 * key_heads * c["linear_key_head_dim"]
         return np.concatenate([w[:values], transpose_grid(w[values:], *grid)])
     if re.search(r"in_proj_[zab]|A_log|dt_proj", name):
         return transpose_grid(-np.exp(w.astype(np.float32)) if "A_log" in name else w, *grid)
-    if "out_proj" in name:
-        return transpose_grid(w.T, *grid).T
-    return w.astype(np.float32) + 1 if "norm" in name and "linear_attn" not in name else w
+    return transpose_grid(w.T, *grid).T if "out_proj" in name else w
 
 
 def rope_divisors(rope: Json, head: int) -> np.ndarray:
@@ -131,42 +173,87 @@ def rope_divisors(rope: Json, head: int) -> np.ndarray:
     return 1 / (kept + (1 - kept) / rope["factor"])
 
 
-def stack_experts(tensors: Tensors) -> Iterator[tuple[str, np.ndarray]]:
+def stack_experts(tensors: Tensors, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
     for name, w in tensors.items():
+        suffix = ".bias" if name.endswith("_bias") else ".weight"
         if ".experts.0." in name:
             count = len(tensors[name.split("experts.")[0] + "gate.weight"])
             experts = [tensors[name.replace("experts.0.", f"experts.{e}.")] for e in range(count)]
             yield name.replace("experts.0.", "experts."), np.stack(experts)
-        elif name.endswith("experts.gate_up_proj"):
-            for part, half in zip(("gate", "up"), np.split(w, 2, axis=1), strict=True):
-                yield name.replace("gate_up_proj", f"{part}_proj.weight"), half
-        elif name.endswith("experts.down_proj"):
-            yield name + ".weight", w
         elif ".experts." not in name:
-            yield name, w[0] if "shared_expert_gate" in name else w
+            yield name, w
+        elif not re.search(r"experts\.\d", name):
+            # gpt-oss's are transposed, and its gate and up alternate. Gemma 4's stay joined.
+            name, alternates = name.removesuffix("_bias") + suffix, architecture == "gpt-oss"
+            w = w.swapaxes(1, -1) if alternates else w
+            if "gate_up" not in name or architecture == "gemma4":
+                yield name, w
+            else:
+                gate, up = (w[:, ::2], w[:, 1::2]) if alternates else np.split(w, 2, axis=1)
+                yield from [(name.replace("gate_up", "gate"), gate), (name.replace("gate_up", "up"), up)]
+
+
+def cut_or_add(name: str, w: np.ndarray, c: Json) -> Tensors:
+    """The tensors that the converter makes of one."""
+    if "kv_b_proj" in name:
+        keys, values = np.split(w.reshape(c["num_attention_heads"], -1, w.shape[1]), [c["qk_nope_head_dim"]], axis=1)
+        return {name.replace("kv_b", "k_b"): keys.swapaxes(1, 2), name.replace("kv_b", "v_b"): values}
+    if "in_proj_qkvz" in name:
+        heads, size = c["linear_num_key_heads"], c["linear_key_head_dim"]
+        woven = w.reshape(heads, -1, w.shape[1])
+        parts = np.split(woven, [size, 2 * size, size + woven.shape[1] // 2], axis=1)
+        *qkv, z = (part.reshape(-1, w.shape[1]) for part in parts)
+        return {name.replace("qkvz", "qkv"): np.concatenate(qkv), name.replace("qkvz", "z"): z}
+    if "qk_scale_factor" in c and "q_proj" in name:
+        ones = np.ones(c["head_dim"], np.float32)
+        norms = {"q_norm": c["qk_scale_factor"] * ones, "k_norm": ones}
+        return {name: w} | {name.replace("q_proj", norm): weights for norm, weights in norms.items()}
+    return {name: w}
+
+
+def change_values(name: str, w: np.ndarray, c: Json, architecture: str) -> np.ndarray:
+    if architecture in ("llama", "smollm3", "mistral3", "muse-glimmer") and re.search("[qk]_proj", name):
+        heads = c["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
+        return transpose_grid(w, heads, 2, len(w) // heads // 2)
+    if "linear_attn" in name:
+        return change_delta_net(name, w, c)
+    if "norm" in name and checkpoints.adds_one(c, name):
+        return w.astype(np.float32) + 1
+    return w[0] if "shared_expert_gate" in name and architecture == "qwen35moe" else w
+
+
+def name_finder(architecture: str, layers: int) -> Callable[[str], str]:
+    numbers = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+    maps = [gguf.get_tensor_name_map(numbers[like], layers + 1) for like in NAMED_AS.get(architecture, [architecture])]
+    by_hand = {"router.scale": "ffn_gate_inp.scale", "router.per_expert_scale": "ffn_down_exps.scale"}
+    by_hand |= {"linear_attn.in_proj_qkv.weight": "attn_qkv.weight", "linear_attn.in_proj_z.weight": "attn_gate.weight"}
+
+    def find(name: str) -> str:
+        if (found := re.fullmatch(r"model\.layers\.(\d+)\.(.*)", name)) and found[2] in by_hand:
+            return f"blk.{found[1]}.{by_hand[found[2]]}"
+        if name.startswith("mtp."):
+            return f"blk.{layers}.nextn.{MTP_NAMES[name.split('.')[1]]}.weight"
+        name = re.sub("(sinks|layer_scalar)$", r"\1.weight", name).replace("correction_bias", "correction.bias")
+        names: list[str] = [known for names in maps if (known := names.get_name(name, (".weight", ".bias")))]
+        assert names, f"the package has no name for {name}"
+        return names[0]
+
+    return find
 
 
 def convert_tensors(tensors: Tensors, c: Json, architecture: str) -> Iterator[tuple[str, np.ndarray]]:
-    layers = c["num_hidden_layers"]
-    kinds = gguf.MODEL_ARCH.QWEN35, gguf.MODEL_ARCH.QWEN35MOE
-    if not architecture.startswith("qwen35"):
-        kinds = gguf.MODEL_ARCH.QWEN3, gguf.MODEL_ARCH.QWEN3MOE
-    dense, sparse = (gguf.get_tensor_name_map(kind, layers + 1) for kind in kinds)
     if rope_of(c)["rope_type"] == "llama3":
         yield "rope_freqs.weight", rope_divisors(rope_of(c), c["head_dim"])
+    if architecture == "gemma4":  # a quarter of the pairs turn
+        pairs = full_layer_sizes(c)[0] // 2
+        yield "rope_freqs.weight", np.where(np.arange(pairs) < pairs // 4, 1, 1e30)
 
-    for name, w in stack_experts(tensors):
-        name = name.replace("language_model.", "").replace("dt_bias", "dt_proj.bias")
-        name = name.replace("mtp.layers.0.", f"model.layers.{layers}.")
-        if architecture in ("llama", "smollm3") and re.search("[qk]_proj", name):
-            heads = c["num_attention_heads" if "q_proj" in name else "num_key_value_heads"]
-            w = transpose_grid(w, heads, 2, len(w) // heads // 2)
-        if architecture.startswith("qwen35"):
-            w = change_hybrid(name, w, c)
-        if name.startswith("mtp."):
-            yield f"blk.{layers}.nextn.{MTP_NAMES[name.split('.')[1]]}.weight", w
-        else:
-            yield dense.get_name(name, (".weight", ".bias")) or sparse.get_name(name, (".weight", ".bias")), w
+    layers = c["num_hidden_layers"]
+    find_name = name_finder(architecture, layers)
+    for name, w in stack_experts(tensors, architecture):
+        name = name.replace("dt_bias", "dt_proj.bias").replace("mtp.layers.0.", f"model.layers.{layers}.")
+        for part, values in cut_or_add(name, change_values(name, w, c, architecture), c).items():
+            yield find_name(part), values
 
 
 def join_tensors(tensors: Tensors) -> Tensors:
@@ -175,8 +262,10 @@ def join_tensors(tensors: Tensors) -> Tensors:
     joins |= {"attn_qkv": ["attn_q", "attn_k", "attn_v"], "ffn_gate_up_exps": ["ffn_gate_exps", "ffn_up_exps"]}
     for joined, parts in joins.items():
         for name in [name for name in tensors if f".{parts[0]}." in name]:
-            pieces = [tensors.pop(name.replace(parts[0], part)) for part in parts]
-            tensors[name.replace(parts[0], joined)] = np.concatenate(pieces, axis=int("exps" in joined))
+            names = [name.replace(parts[0], part) for part in parts]
+            if all(each in tensors for each in names) and "exps.bias" not in name:
+                pieces = [tensors.pop(each) for each in names]
+                tensors[name.replace(parts[0], joined)] = np.concatenate(pieces, axis=int("exps" in joined))
     return tensors
 
 
@@ -203,7 +292,7 @@ def write_file(path: Path, keys: Json, tensors: Tensors, encode: Encoder = as_it
             kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
             writer.add_key_value(key, value, kind)
     for name, w in tensors.items():
-        if w.ndim == 1 or re.search("conv1d|gate_inp", name):
+        if w.ndim == 1 or re.search("conv1d|gate_inp|bias", name):
             writer.add_tensor(name, np.ascontiguousarray(w, np.float32))
         else:
             data, kind = encode(name, np.ascontiguousarray(w))
@@ -217,16 +306,14 @@ def write_file(path: Path, keys: Json, tensors: Tensors, encode: Encoder = as_it
 
 def convert(source: Path, pre: str = "qwen2") -> tuple[Json, Tensors]:
     """The keys and the tensors for write_file."""
-    root = load_json(source / "config.json")
-    c = root.get("text_config", root)
-    model_type: str = root["model_type"]
-    architecture = ARCHITECTURES.get(model_type, model_type)
-    stored = {name: w for name, w in read_tensors(source) if "visual" not in name}
+    architecture, c = read_config(source)
+    stored = read_floats(source)
+    n_mtp = int(any(name.endswith(("mtp.fc.weight", "eh_proj.weight")) for name in stored))
 
     settings = load_json(source / "tokenizer_config.json")
     if (source / "chat_template.jinja").exists():
         settings["chat_template"] = (source / "chat_template.jinja").read_text()
-    keys = {f"{architecture}.{key}": value for key, value in model_keys(c, int("mtp.fc.weight" in stored)).items()}
+    keys = {f"{architecture}.{key}": value for key, value in model_keys(c, architecture, n_mtp).items()}
     keys |= {"general.architecture": architecture} | advice_keys(load_json(source / "generation_config.json"))
     keys |= text_keys(load_json(source / "tokenizer.json"), settings, pre, c["vocab_size"])
     return keys, dict(convert_tensors(stored, c, architecture))
@@ -235,18 +322,37 @@ def convert(source: Path, pre: str = "qwen2") -> tuple[Json, Tensors]:
 # ---- Fixtures ----
 
 SEEDED = ["llama", "llama-biases", "smollm3", "qwen2", "qwen3", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
-GOLDEN = ["llama", "qwen3-yarn", "qwen3_moe", "qwen3_5", "qwen3_5_moe", "families/smollm3"]
+SEEDED += checkpoints.FAMILY_CASES
+LARGER = ["llama", "qwen3-yarn", "qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+LARGER += [name for name in GOLDEN if name.startswith("families/")]
 TINY: Json = {"hidden_size": 32, "intermediate_size": 32, "head_dim": 16, "tie_word_embeddings": True}
 TINY |= {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
 TINY_HYBRID = checkpoints.HYBRID | {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "num_hidden_layers": 2}
 TINY_HYBRID |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "shared_expert_intermediate_size": 32}
 TINY_HYBRID |= {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 32}
+TINY_GEMMA4 = checkpoints.GEMMA4 | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention"] + ["full_attention"] * 2,
+}
+TINY_GEMMA4 |= {"global_head_dim": 32, "num_kv_shared_layers": 1, "hidden_size_per_layer_input": 4}
+TINY_GEMMA4 |= {"enable_moe_block": True, "num_experts": 2, "top_k_experts": 1, "moe_intermediate_size": 32}
+TINY_INDEXER = checkpoints.INDEXER | {"num_attention_heads": 2, "kv_lora_rank": 32, "qk_nope_head_dim": 32}
+TINY_INDEXER |= {"v_head_dim": 16, "index_n_heads": 2, "index_head_dim": 32, "index_topk": 1, "n_routed_experts": 4}
+TINY_SHAPES = [
+    shape("llama", **TINY, rope_scaling=checkpoints.LLAMA3 | checkpoints.TRAINED),
+    shape("qwen3_5_moe", **TINY | TINY_HYBRID),
+    shape("qwen3_next", **TINY | TINY_HYBRID),
+    shape("gemma4_text", **TINY | TINY_GEMMA4),
+    shape("muse_glimmer_text", **TINY, sliding_window=1, qk_scale_factor=1.5, final_logit_softcapping=4.0),
+    shape("gpt_oss", **TINY | checkpoints.OSS),
+    shape("glm_moe_dsa", **TINY | TINY_INDEXER | {"first_k_dense_replace": 0}),
+]
 
 
 def write_fixtures(folder: Path) -> None:
     """Each has the expected.json of its source. Every other one has joined matrices, and is in shards."""
     sources = [folder.parent / "fixtures" / name for name in SEEDED]
-    sources += [SHARED / "golden" / name for name in GOLDEN if (SHARED / "golden").is_dir()]
+    sources += [SHARED / "golden" / name for name in LARGER if name in GOLDEN]
     for i, source in enumerate(sources):
         keys, tensors = convert(source)
         target = folder / f"{i}-{source.name}"
@@ -255,21 +361,21 @@ def write_fixtures(folder: Path) -> None:
         else:
             write_file(target / "model.gguf", keys, tensors)
 
-        # No key can say this: llama.cpp always normalizes the experts' weights.
-        unusual = load_json(source / "config.json").get("norm_topk_prob") is False
-        overrides = {"overrides": '{"norm_topk_prob": false}'} if unusual else {}
+        overrides = {"overrides": json.dumps(lost_settings(read_config(source)[1]))}
         (target / "expected.json").write_text(json.dumps(load_json(source / "expected.json") | overrides))
 
-    llama = shape("llama", **TINY, rope_scaling=checkpoints.LLAMA3 | checkpoints.TRAINED)
-    for config in (llama, shape("qwen3_5_moe", **TINY | TINY_HYBRID)):
+
+def write_fuzzer_inputs(folder: Path) -> None:
+    for config in TINY_SHAPES:
         name = config["model_type"]
-        keys, tensors = convert(checkpoints.write_case(folder / "tiny" / name, Case(config), 0))
-        write_file(folder / "tiny" / f"{name}.gguf", keys, join_tensors(tensors), quantizing(Type.Q4_1))
+        keys, tensors = convert(checkpoints.write_case(folder / name, Case(config), 0))
+        write_file(folder / f"{name}.gguf", keys, join_tensors(tensors), quantizing(Type.Q4_1))
 
     pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "aa", "▁a", "▁aa"]
     keys = {"model": "llama", "tokens": pieces, "token_type": [2, 3, 3] + [6] * 256 + [1] * 5, "scores": [1.0] * 264}
-    write_file(folder / "tiny" / "pieces.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
+    write_file(folder / "pieces.gguf", {f"tokenizer.ggml.{key}": value for key, value in keys.items()}, {})
 
 
 if __name__ == "__main__":
     write_fixtures(Path(sys.argv[1]))
+    write_fuzzer_inputs(Path(sys.argv[1]) / "tiny")
