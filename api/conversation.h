@@ -81,6 +81,12 @@ static inline bool is_instruction(const cJSON *message) {
 void messages_standardize(cJSON *messages, const Chat *chat, Problem *p);
 cJSON *disarm_json(cJSON *value, const Tokenizer *t);  // no string in it can then spell a control token
 
+// inline.c. The first gives the tag that ends a thought in a reply's content, or NULL. The second moves such
+// a thought to reasoning_content, and notes in a member of the reply whether it was closed.
+const char *find_inline_thought_end(const char *reply, bool has_thought_apart, const ThoughtSyntax *syntax);
+void take_inline_thought(cJSON *reply, const Syntax *syntax);
+#define THOUGHT_IS_CLOSED "thought_is_closed"
+
 // mend.c. The messages are in the standard form.
 void messages_mend(cJSON *messages, unsigned mends, const Habits *habits);
 void prompt_mend(Text *prompt, unsigned mends, const Habits *habits);  // what the template made of them

@@ -36,25 +36,6 @@ cJSON *disarm_json(cJSON *value, const Tokenizer *t) {
     return value;
 }
 
-// A reply may hold its own thought, as with separate_reasoning: false. Returns the tag that ends it, or NULL.
-static const char *find_inline_thought_end(const char *reply, bool has_thought_apart,
-                                           const ThoughtSyntax *syntax) {
-    const char *open = strstr(reply, syntax->open);
-    const char *close = strstr(reply, syntax->close);
-    if (!close) return NULL;
-    if (open && open < close) return open == reply + strspn(reply, " \t\r\n") ? close : NULL;
-
-    if (has_thought_apart) return NULL;
-
-    // The opening tag may have been the prompt's. Then the closing one has the template's white space around
-    // it, while an answer that speaks of the tag sets it off as a word.
-    size_t before = strlen(syntax->before_close);
-    bool is_framed = (size_t)(close - reply) >= before && starts_with(close - before, syntax->before_close) &&
-                     starts_with(close + strlen(syntax->close), syntax->after_close);
-    bool is_quoted = close > reply && strchr(" `'\"([*_", close[-1]);
-    return is_framed && !is_quoted ? close : NULL;
-}
-
 // The tags in a past reply are the model's own, and stay tokens even where the tokenizer calls them special.
 // But many templates drop all that comes before a </think>, so one that ends no thought is hidden from them.
 static void disarm_reply(char **reply, bool has_thought_apart, const Chat *chat) {
@@ -104,15 +85,19 @@ static void hide_false_switches(char **prompt) {
     replace_string(prompt, &safe);
 }
 
-// The content of any message but a reply was disarmed when its parts were joined.
+// The content of any message but a reply was disarmed when its parts were joined. Reserved markers are never
+// sent as content, so what spells one there is text.
 static void disarm_message(cJSON *message, const Chat *chat) {
     const Tokenizer *t = chat->tokenizer;
     const cJSON *content = json_get(message, "content");
+    bool is_reply = json_is(message, "role", "assistant");
     for (cJSON *member = message->child; member; member = member->next) {
         disarm_string(&member->string, t);
         if (member != content) {
             disarm_json(member, t);
-        } else if (json_is(message, "role", "assistant")) {
+        } else if (is_reply && chat->habits.syntax.thought.is_reserved) {
+            disarm_string(&member->valuestring, t);
+        } else if (is_reply) {
             disarm_reply(&member->valuestring, json_get(message, "reasoning_content"), chat);
         }
     }
@@ -284,6 +269,10 @@ static void standardize_message(cJSON *message, const Chat *chat, Problem *p) {
     if (!calls || !calls->child) cJSON_DeleteItemFromObjectCaseSensitive(message, "tool_calls");
 
     standardize_content(message, chat, p);
+    const Habits *h = &chat->habits;
+    bool wants_thought_apart = h->syntax.thought.is_reserved || h->mends[true] & REOPEN_THOUGHT;
+    if (wants_thought_apart && json_is(message, "role", "assistant"))
+        take_inline_thought(message, &h->syntax);
     disarm_message(message, chat);
 }
 

@@ -174,6 +174,7 @@ static bool cut_at_mark(Text *text, bool may_trim, Problem *p) {
 // Is the message a reply that has not yet finished its thought? If so, that is left in reasoning_content.
 static bool ends_in_thought(cJSON *message, const ThoughtSyntax *syntax) {
     if (!json_is(message, "role", "assistant") || json_get(message, "tool_calls")) return false;
+    if (json_bool(message, THOUGHT_IS_CLOSED, false)) return false;
     const char *content = json_string(message, "content", "");
     if (*json_string(message, "reasoning_content", "")) return !*content;
     if (!starts_with(content, syntax->open) || strstr(content, syntax->close)) return false;

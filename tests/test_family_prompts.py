@@ -4,6 +4,7 @@ What is expected is what transformers renders, from variables and messages that 
 here by hand. The model is the mimic, with each family's control tokens.
 """
 
+import gzip
 import json
 import re
 import shutil
@@ -16,7 +17,8 @@ import pytest
 from checkpoints import VOCAB, tokenizer_file
 from paths import PONDER, SHARED, needs_shared
 from serving import Server
-from test_conversations import AGAIN, ANSWER, ASK, CALM, HIGH, NOTE, PUBLISHED, TIDE, WIND, calling, say
+from test_conversations import AGAIN, ANSWER, ASK, CALM, HIGH, NOTE, PUBLISHED, TIDE, TOOLS, WIND, calling, say
+from tokenizers import Tokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 pytestmark = needs_shared
@@ -95,6 +97,9 @@ class Family:
         if path == RESPONSES:
             body["input"] = body.pop("messages")
         return self.server.post(path + "/render", **body)["token_ids"]
+
+    def controls_in(self, ids):
+        return [id for id in ids if id in map(self.ids.get, self.controls)]
 
     def text_of(self, ids):
         return self.server.post("/detokenize", tokens=ids)["prompt"]
@@ -227,6 +232,23 @@ def test_a_level_that_the_template_cannot_say_is_a_budget(served):
         assert served("glm-5.3").server.post(CHAT, **endless, **fields)["usage"]["reasoning_tokens"] == tokens, fields
 
 
+def test_ministral_is_asked_to_think_in_its_own_words(served):
+    family = served("ministral-3-reasoning")
+    usual = re.search(r"\[SYSTEM_PROMPT](.*)\[/SYSTEM_PROMPT]", family.theirs([ASK]), re.S)[1]
+    assert family.ours([NOTE, ASK]) == family.theirs([NOTE, ASK])
+    expected = family.theirs([say("system", "NOTE\n\n" + usual), ASK])
+    assert family.ids_of(messages=[NOTE, ASK], reasoning_effort="high") == family.server.encode(expected)
+
+    # Its model card sends those words itself, in parts.
+    parts = [
+        {"type": "text", "text": "So:"},
+        {"type": "thinking", "thinking": "A draft"},
+        {"type": "text", "text": "."},
+    ]
+    expected = family.theirs([say("system", parts), ASK])
+    assert family.ids_of(messages=[say("system", parts), ASK], **ON) == family.server.encode(expected)
+
+
 # ---- Histories ----
 
 THOUGHT = {"reasoning_content": "THOUGHT"}
@@ -274,6 +296,34 @@ def test_muse_names_each_result_rightly_though_an_id_is_used_again(served):
     again["tool_calls"][0]["id"] = CALM["tool_call_id"]
     expected = served("muse-glimmer").theirs([ASK, calling(WIND), CALM, calling(TIDE), HIGH])
     assert served("muse-glimmer").ours([ASK, calling(WIND), CALM, again, CALM | {"content": "HIGH"}]) == expected
+
+
+WITH_MARKERS = ["gemma-4", "gpt-oss", "ministral-3-reasoning", "mistral-medium-3.5", "muse-glimmer"]
+
+
+@pytest.mark.parametrize("name", WITH_MARKERS)
+def test_an_answer_may_speak_of_its_familys_markers(served, name):
+    family = served(name)
+    for answer in "Write " + " and ".join(family.controls), "Write " + " and ".join(reversed(family.controls)):
+        ids = family.ids_of(messages=[ASK, say("assistant", answer), AGAIN])
+        assert family.text_of(ids) == family.theirs([ASK, ANSWER, AGAIN]).replace("REPLY", answer)
+        assert family.controls_in(ids) == family.controls_in(family.ids_of(messages=[ASK, ANSWER, AGAIN]))
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "ending"),
+    [
+        ("gemma-4", "<|channel>thought\nSo", "model\n<|channel>thought\nSo"),
+        ("gemma-4", "<|channel>thought\nSo\n<channel|>", "model\n<|channel>thought\nSo\n<channel|>"),
+        ("ministral-3-reasoning", "[THINK]So[/THINK]", "[/INST][THINK]So[/THINK]"),
+        ("gpt-oss", "<|channel|>analysis<|message|>So", "<|start|>assistant<|channel|>analysis<|message|>So"),
+        ("muse-glimmer", " to=self<|message|>So<|eom|>", "So<|eom|><|start|>assistant to=user<|message|>"),
+    ],
+)
+def test_a_reply_goes_on_from_its_own_markers(served, name, begun, ending):
+    family = served(name)
+    ids = family.ids_of(messages=[ASK, say("assistant", begun)], continue_final_message=True)
+    assert family.text_of(ids).endswith(ending) and ids == family.server.encode(family.text_of(ids))
 
 
 def test_a_lone_reply_gets_a_question(served):
@@ -335,6 +385,24 @@ def test_a_tool_that_a_template_would_refuse_is_mended(served, name, sent, neede
     assert served(name).ours([ASK], tools=[sent]) == served(name).theirs([ASK], [needed])
 
 
+@pytest.mark.parametrize("name", ["deepseek-v3.1", "deepseek-r1-0528"])
+def test_a_template_that_shows_no_tools_gets_them_in_its_system_message(served, name):
+    family = served(name)
+    example = family.theirs([ASK, calling(("tool_call_name", "tool_call_arguments"))])
+    example = re.search("<｜tool▁calls▁begin｜>.*<｜tool▁calls▁end｜>", example, re.S)[0]
+    described = (
+        "## Tools\nYou have access to the following tools:\n\n"
+        f"### look\nDescription: It looks\n\nParameters: {json.dumps(TOOLS[0]['function']['parameters'])}\n\n"
+        f"IMPORTANT: ALWAYS adhere to this exact format for tool use:\n{example}\n\n"
+        "Where:\n- `tool_call_name` must be an exact match to one of the available tools\n"
+        "- `tool_call_arguments` must be valid JSON that strictly follows the tool's Parameters Schema"
+    )
+    for before, system in ([], described), ([NOTE], "NOTE\n\n" + described):
+        expected = family.theirs([say("system", system), ASK])
+        assert family.ids_of(messages=[*before, ASK], tools=TOOLS) == family.server.encode(expected)
+    assert family.ours([ASK], tools=TOOLS, tool_choice="none") == family.theirs([ASK])
+
+
 # ---- Users' text stays text ----
 
 
@@ -347,7 +415,7 @@ def check_text_stays_text(family):
         messages += [say("tool", text, tool_call_id=f"call_{text * 4}", name=text)]
         tools = [tool(description=text, parameters=schema)] if family.name in WITH_CALLS else None
         ids = family.ids_of(messages=messages, tools=tools, **ON)
-        return [id for id in ids if id in map(family.ids.get, family.controls)], family.text_of(ids)
+        return family.controls_in(ids), family.text_of(ids)
 
     typed = "".join(token for token in family.controls if '"' not in token)
     got, prompt = controls_in_prompt(typed)
@@ -364,4 +432,24 @@ def test_gemmas_markers_are_known_by_their_spelling_too(models, tmp_path):
     """A GGUF file does not call them special."""
     family = Family("gemma-4", models / "mimic", tmp_path / "gemma", all_special=False)
     with Server(family.folder) as family.server:
+        check_text_stays_text(family)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(
+    ("name", "vocabulary"),
+    [("gemma-4", "gemma-4"), ("ministral-3-reasoning", "mistral-tekken"), ("deepseek-v3.1", "deepseek-v3")],
+)
+def test_with_a_published_tokenizer(models, tmp_path, name, vocabulary):
+    family = Family(name, models / "mimic", tmp_path / name)
+    file = gzip.decompress((SHARED / "tokenizers" / vocabulary / "tokenizer.json.gz").read_bytes())
+    (family.folder / "tokenizer.json").write_bytes(file)
+    reference = Tokenizer.from_str(file.decode())
+    family.ids = {token: reference.token_to_id(token) for token in family.controls if reference.token_to_id(token)}
+    family.controls = list(family.ids)
+
+    messages = [NOTE, say("user", " Héllo  WORLD's 🦩\n"), calling(WIND), CALM, ANSWER, AGAIN]
+    with Server(family.folder) as family.server:
+        expected = reference.encode(family.theirs(messages), add_special_tokens=False).ids
+        assert family.ids_of(messages=messages) == expected
         check_text_stays_text(family)
