@@ -12,10 +12,6 @@
 
 #include "api/trial.h"
 
-static Text render(const Chat *chat, const char *letters, const char *fields) {
-    return trial_prompt(chat, letters, fields);
-}
-
 // ---- 1. Thinking ------------------------------------------------------------
 
 // Does the template put this row's header before a reply? Or else, does it speak of the row's markers?
@@ -24,7 +20,7 @@ static bool uses_thoughts_of(const Chat *chat, const Syntax *row) {
     if (!syntax_has_headers(row))
         return strstr(source, row->thought.open) || strstr(source, row->thought.close);
 
-    Text prompt = render(chat, "UAU", "{}");
+    Text prompt = trial_prompt(chat, "UAU", "{}");
     bool has_header = strstr(text_slice(&prompt).data, row->headers.answers[0]) != NULL;
     text_free(&prompt);
     return has_header;
@@ -100,9 +96,9 @@ static void find_thought_frame(Chat *chat) {
     // A label or a header is more than white space, and is the same in its whole family.
     if (chat->habits.syntax.thought.label || syntax_has_headers(&chat->habits.syntax)) return;
 
-    Text past = render(chat, "UW", "{" SWITCHED("true") ",\"add_generation_prompt\":false}");
-    Text off = render(chat, "U", "{" SWITCHED("false") "}");
-    Text on = render(chat, "U", "{" SWITCHED("true") "}");
+    Text past = trial_prompt(chat, "UW", "{" SWITCHED("true") ",\"add_generation_prompt\":false}");
+    Text off = trial_prompt(chat, "U", "{" SWITCHED("false") "}");
+    Text on = trial_prompt(chat, "U", "{" SWITCHED("true") "}");
 
     ThoughtSyntax *syntax = &chat->habits.syntax.thought;
     bool is_found = read_past_thought(syntax, &past);
@@ -119,7 +115,7 @@ static void find_thought_frame(Chat *chat) {
 // reads that call back.
 
 static Tokens render_ids(const Chat *chat, const char *letters) {
-    Text prompt = render(chat, letters, "{" ONE_TOOL "}");
+    Text prompt = trial_prompt(chat, letters, "{" ONE_TOOL "}");
     Tokens ids = {0};
     if (!tokenizer_encode(&ids, chat->tokenizer, text_slice(&prompt), false, &(Error){0})) ids.count = 0;
     text_free(&prompt);
@@ -192,7 +188,7 @@ static bool has_gap_of(const Text *prompt, const CallSyntax *syntax) {
 }
 
 static const Syntax *find_row_that_reads_back(const Chat *chat) {
-    Text prompt = render(chat, "UCR", "{" ONE_TOOL "}");
+    Text prompt = trial_prompt(chat, "UCR", "{" ONE_TOOL "}");
     Tokens question = render_ids(chat, "U");
     Tokens whole = render_ids(chat, "UCR");
 
@@ -232,7 +228,7 @@ static CallSyntax find_call_syntax(const Chat *chat) {
     bool writes_calls = !(chat->habits.mends[true] & CALLS_IN_CONTENT);
     const Syntax *found = writes_calls ? find_row_that_reads_back(chat) : NULL;
 
-    Text instructions = render(chat, "U", "{" ONE_TOOL "}");
+    Text instructions = trial_prompt(chat, "U", "{" ONE_TOOL "}");
     for (int row = 0; row < N_SYNTAXES && !found; row++)
         if (shows_form(chat, &instructions, &syntaxes[row].calls)) found = &syntaxes[row];
     text_free(&instructions);
@@ -267,7 +263,7 @@ static bool read_turn_end(Chat *chat, const char *after) {
 }
 
 static bool try_turn_end(Chat *chat, const char *letters) {
-    Text prompt = render(chat, letters, "{\"add_generation_prompt\":false}");
+    Text prompt = trial_prompt(chat, letters, "{\"add_generation_prompt\":false}");
     const char *reply = strstr(text_slice(&prompt).data, "trial1x");
     bool found = reply && read_turn_end(chat, reply + strlen("trial1x"));
     text_free(&prompt);
