@@ -8,16 +8,19 @@
  *   1. Instructions   mma, ldmatrix, cp.async, programmatic dependent launch, FP8 to f16
  *   2. Threads        what lanes, warps and blocks do together
  *   3. The card       errors, launches, memory, weights
- *   4. Rows           embedding and RMSNorm
+ *   4. Rows           embedding, RMSNorm, and what works channel by channel
  *   5. Matmul         one kernel in five sizes of tile, with split-K
  *   6. FP8 x FP8      a long prompt's matmul, with the activations rounded to FP8 too
  *   7. Packed weights the matmul for 4 to 8 bits, widened in registers
  *   8. Experts        route, the matmul of part 5, combine
  *   9. Attention      RoPE and the paged KV cache, in f16 or FP8; flash attention, split over blocks
  *  10. DeltaNet       the convolution and the delta rule
- *  11. Summaries      each row's best logits
- *  12. Steps          one copy in, one CUDA graph, one copy out
- *  13. Opening
+ *  11. Wide heads     flash attention for heads of 512, and for latents
+ *  12. Latents        a matmul for each head; the latent cache
+ *  13. The indexer    scores for the whole past, and a radix select of the best
+ *  14. Summaries      each row's best logits
+ *  15. Steps          one copy in, one CUDA graph, one copy out
+ *  16. Opening
  *
  * To learn how FP8 weights are multiplied, read parts 1, 5 and 6. These are the words:
  *
@@ -36,6 +39,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 #include <set>
@@ -344,6 +348,12 @@ DEVICE Rank rank_of(float value, int id) {
 
 DEVICE int id_of(Rank rank) { return (int)~(uint32_t)rank; }  // -1 for 0
 
+DEVICE int count_above(const Rank *ranks, int n, Rank rank) {
+    int count = 0;
+    for (int i = 0; i < n; i++) count += ranks[i] > rank ? 1 : 0;
+    return count;
+}
+
 // ---- 3. The card ------------------------------------------------------------
 
 struct GpuBatch {  // the arrays of a Batch, in the card's memory
@@ -356,9 +366,11 @@ struct GpuBatch {  // the arrays of a Batch, in the card's memory
 
 struct FlashTask;  // part 9
 
-// Attention's work in a step. Layers that agree in their heads and their window share one.
+// Attention's work in a step. Layers that agree in all these share one.
 struct FlashPlan {
     int heads, kv_heads, window;
+    bool wide;  // it is for the kernel of part 11
+    int top_k;  // of an indexer, or 0
     const FlashTask *tasks;
 };
 
@@ -380,6 +392,11 @@ struct ExpertLists {
 struct Fp8Rows {      // a matmul's input, rounded to FP8: see part 6
     uint32_t *bytes;  // (T, cols)
     float *scales;    // (cols / 128, T)
+};
+
+struct NarrowRows {  // a matmul's input that came as F32: see narrow_rows
+    __half *halves;  // (T, cols)
+    float *units;    // (T)
 };
 
 struct InputScales {  // a Packing's: see part 7
@@ -430,12 +447,15 @@ struct Gpu : Backend {
     Scratch scratch;
     size_t scratch_bytes;
     Fp8Rows rounded;
-    int rounded_cols;     // that it has room for
+    int rounded_cols;  // that it has room for
+    NarrowRows narrowed;
+    int narrowed_cols;    // that it has room for
     void *rotated_in;     // (T, cols) f16
     int rotated_in_cols;  // that it has room for
     ExpertLists lists;
     void *expert_intermediate;  // (T K, I)
     void *expert_out;           // (T K, C)
+    Rows index_scores;          // (a few tokens, the longest context): see part 13
 };
 
 static bool has_fault(const Gpu *g) { return g->fault.message[0] != '\0'; }
@@ -730,14 +750,18 @@ constexpr int NORM_THREADS = 512;
 constexpr int NORM_LOADS = 6;  // of four channels, by each thread
 
 // RMSNorm: out[row] = weight x[from] / sqrt(mean(x[from]^2) + epsilon), where `from` is picks[row], or row.
+// With ADDS, it is out[row] += that.
 //
-// One block for each row. It holds the whole row in its registers, and so reads it only once.
+// One block for each row. It holds the whole row in its registers, and so reads it only once, and `out` may
+// be x itself. A short row has only as many warps as it can use, and so only one load for each thread.
+template <bool ADDS>
 static __global__ void __launch_bounds__(NORM_THREADS, 2)
     norm_rows(Rows out, Rows x, const float *weight, const int *picks, float epsilon) {
     let_next_start();
     int row = (int)blockIdx.x;
     int fours = x.width / 4;
     const float4 *in = (const float4 *)row_of<float>(x, picks ? picks[row] : row);
+    float4 *floats = (float4 *)row_of<float>(out, row);  // if `out` is F32
 
     // Fetch the weights while the matmul before is still adding to the residual stream.
     float4 y[NORM_LOADS];
@@ -757,13 +781,26 @@ static __global__ void __launch_bounds__(NORM_THREADS, 2)
     }
     squares = block_sum(squares, (float *)shared_memory());
 
-    // Scale them. A row that is meant for the tensor cores is rounded to f16.
+    // Scale them, and perhaps add what is there.
     float scale = rsqrtf(squares / (float)x.width + epsilon);
     UNROLLED for (int j = 0; j < NORM_LOADS; j++) {
         int i = thread() + j * NORM_THREADS;
-        if (i < fours && out.type == F32) ((float4 *)row_of<float>(out, row))[i] = scale * y[j];
-        if (i < fours && out.type == F16) ((uint2 *)row_of<__half>(out, row))[i] = narrow(scale * y[j]);
+        y[j] = scale * y[j];
+        if (ADDS && i < fours) y[j] = y[j] + floats[i];
     }
+
+    // A row that is meant for the tensor cores is rounded to f16.
+    UNROLLED for (int j = 0; j < NORM_LOADS; j++) {
+        int i = thread() + j * NORM_THREADS;
+        if (i < fours && out.type == F32) floats[i] = y[j];
+        if (i < fours && out.type == F16) ((uint2 *)row_of<__half>(out, row))[i] = narrow(y[j]);
+    }
+}
+
+template <bool ADDS>
+static void run_norm(Gpu *g, Rows out, Rows x, const Norm *w, const int *picks) {
+    int threads = MIN(CEIL_DIV(x.width / 4, 32) * 32, NORM_THREADS);
+    launch(g, norm_rows<ADDS>, out.count, threads, 32 * sizeof(float), out, x, w->weight, picks, w->epsilon);
 }
 
 static void gpu_norm(Backend *b, Rows out, Rows x, const Norm *w, Pick pick) {
@@ -771,7 +808,68 @@ static void gpu_norm(Backend *b, Rows out, Rows x, const Norm *w, Pick pick) {
     const int *picks = NULL;
     if (pick == OUTPUT_ROWS) picks = g->sent.outputs;
     if (pick == SOURCE_ROWS) picks = g->sent.sources;
-    launch(g, norm_rows, out.count, NORM_THREADS, 32 * sizeof(float), out, x, w->weight, picks, w->epsilon);
+    run_norm<false>(g, out, x, w, picks);
+}
+
+static void gpu_add_norm(Backend *b, Rows x, Rows in, const Norm *w) {
+    run_norm<true>((Gpu *)b, x, in, w, NULL);
+}
+
+// The next three have one thread for each channel of each row.
+static dim3 by_channels(Rows x) { return dim3(x.count, CEIL_DIV(x.width, BLOCK)); }
+DEVICE int own_channel() { return (int)blockIdx.y * BLOCK + thread(); }
+
+// x *= factor; then, if there is a cap, x = cap tanh(x / cap)
+static __global__ void scale_rows(Rows x, float factor, float cap) {
+    begin_kernel();
+    if (own_channel() >= x.width) return;
+    float &value = row_of<float>(x, (int)blockIdx.x)[own_channel()];
+    value = cap ? cap * tanhf(__fdividef(factor * value, cap)) : factor * value;
+}
+
+// x = 0. A memset would do the same, but only a kernel can overlap with its neighbours.
+static __global__ void clear_rows(Rows x) {
+    begin_kernel();
+    if (own_channel() < x.width) row_of<float>(x, (int)blockIdx.x)[own_channel()] = 0;
+}
+
+// x = activation(x) * those columns of `factors` that begin at `column`
+static __global__ void gate_rows(Rows x, Rows factors, int column, Activation activation) {
+    begin_kernel();
+    if (own_channel() >= x.width) return;
+    float &value = row_of<float>(x, (int)blockIdx.x)[own_channel()];
+    value = activate(value, activation) * row_of<float>(factors, (int)blockIdx.x)[column + own_channel()];
+}
+
+static void gpu_scale(Backend *b, Rows x, float factor, float cap) {
+    launch((Gpu *)b, scale_rows, by_channels(x), BLOCK, 0, x, factor, cap);
+}
+
+static void gpu_clear(Backend *b, Rows x) { launch((Gpu *)b, clear_rows, by_channels(x), BLOCK, 0, x); }
+
+static void gpu_gate(Backend *b, Rows x, Rows factors, int column, Activation activation) {
+    launch((Gpu *)b, gate_rows, by_channels(x), BLOCK, 0, x, factors, column, activation);
+}
+
+// in[t] = about halves[t] * units[t]        in (T, cols) F32
+//
+// A few matmuls read what no norm has touched, such as the residual stream itself, which may lie far beyond
+// the end of f16. So each row gets a unit in which its length is 1,024. One block for each row.
+static __global__ void narrow_rows(NarrowRows out, Rows in) {
+    begin_kernel();
+    int row = (int)blockIdx.x;
+    int fours = in.width / 4;
+    const float4 *x = (const float4 *)row_of<float>(in, row);
+
+    // Find the unit. It is never 0, to divide by it.
+    float squares = 0;
+    for (int i = thread(); i < fours; i += BLOCK) squares = add_dot(squares, x[i], x[i]);
+    squares = block_sum(squares, (float *)shared_memory());
+    float gain = 1024 * rsqrtf(fmaxf(squares, 1e-30f));
+    if (thread() == 0) out.units[row] = __fdividef(1, gain);
+
+    uint2 *halves = (uint2 *)out.halves + (size_t)row * fours;
+    for (int i = thread(); i < fours; i += BLOCK) halves[i] = narrow(gain * x[i]);
 }
 
 // ---- 5. Matmul --------------------------------------------------------------
@@ -886,16 +984,33 @@ enum Epilogue {
 // no digit of a value above 0.001, and moves a smaller one by at most 2^-21.
 constexpr float GATED_UNIT = 16;
 
+struct Gating {  // how an MLP joins its two products
+    Activation activation;
+    float limit, sharpness;  // of CLAMPED
+
+    MEMBER float product(float gate, float up) const {
+        if (activation != CLAMPED) return activate(gate, activation) * up;
+        if (gate > limit) gate = limit;
+        if (fabsf(up) > limit) up = copysignf(limit, up);
+        return gate * sigmoid(sharpness * gate) * (up + 1);
+    }
+};
+
+static __host__ __device__ Gating gating_of(const Mlp &w) {
+    return {.activation = w.activation, .limit = w.limit, .sharpness = w.sharpness};
+}
+
 struct MatmulArgs {
     Rows out, in;
-    Rows rotated_in;  // what a matrix with input_scales reads in place of `in`
-    float in_unit;    // what a 1 in `in` stands for
+    Rows rotated_in;           // what a matrix with input_scales reads in place of `in`
+    float in_unit;             // what a 1 in `in` stands for...
+    const float *token_units;  // ...times one of these, (T), if `in` came as F32. Else NULL
     Epilogue epilogue;
     Linear w;           // unless there are experts
     const Mlp *mlps;    // their table, or NULL: gate_up for GATE, else down
     ExpertLists lists;  // and their tokens
     Scratch scratch;
-    Activation activation;  // for GATE. An expert has its own
+    Gating gating;  // for GATE. An expert has its own
 
     // The rows of `out` that read one row of `in`. For experts' gate and up, those are a token's K choices.
     MEMBER int readers() const { return mlps && epilogue == GATE ? lists.per_token : 1; }
@@ -908,7 +1023,7 @@ struct MatmulShare {      // what one block computes
     int first, n_tokens;  // among `members`
     const int *members;   // an expert's list, or NULL for all tokens in order
     int begin, end;       // its columns
-    Activation activation;
+    Gating gating;
 
     MEMBER int out_row(int token) const { return members ? members[first + token] : first + token; }
 };
@@ -922,7 +1037,7 @@ DEVICE bool find_share(MatmulShare &share, const MatmulArgs &args) {
     share.first = (int)blockIdx.x * S::TOKENS;
     share.members = NULL;
     share.out_column = 0;
-    share.activation = args.activation;
+    share.gating = args.gating;
 
     // With experts it chooses a group from the lists that `route` made, and so an expert (part 8).
     if (args.mlps) {
@@ -933,7 +1048,7 @@ DEVICE bool find_share(MatmulShare &share, const MatmulArgs &args) {
         w = args.epilogue == GATE ? &args.mlps[expert].gate_up : &args.mlps[expert].down;
         share.first = group.y;
         share.members = args.lists.members + expert * args.lists.room;
-        share.activation = args.mlps[expert].activation;
+        share.gating = gating_of(args.mlps[expert]);
         count = args.lists.counts[expert];
     }
 
@@ -1221,16 +1336,17 @@ DEVICE void store_sums(const typename S::Sums &sums, float unit, const MatmulArg
         int token = S::first_token(n) + lane() % 4 * 2 + odd;
         if (token >= share.n_tokens) continue;
         size_t start = (size_t)share.out_row(token) * args.out.width + share.out_column;
+        float own_unit = args.token_units ? unit * args.token_units[share.first + token] : unit;
 
         UNROLLED for (int m = 0; m < S::M; m++) {
             int row0 = share.row[0] + S::row(m);
             int row1 = share.row[1] + S::row(m);
-            float y0 = unit * (odd ? sums[m][n].y : sums[m][n].x) + bias[m][0];
-            float y1 = unit * (odd ? sums[m][n].w : sums[m][n].z) + bias[m][1];
+            float y0 = own_unit * (odd ? sums[m][n].y : sums[m][n].x) + bias[m][0];
+            float y1 = own_unit * (odd ? sums[m][n].w : sums[m][n].z) + bias[m][1];
 
             // In an MLP, y0 is the gate and y1 is up. Their product is the next matmul's input, and so f16.
             if (args.epilogue == GATE) {
-                float product = activate(y0, share.activation) * y1;
+                float product = share.gating.product(y0, y1);
                 if (row0 < rows) ((__half *)args.out.data)[start + row0] = narrow(product / GATED_UNIT);
             } else {
                 if (row0 < rows) put((float *)args.out.data + start + row0, y0, args.epilogue);
@@ -1363,10 +1479,23 @@ static void launch_matmul(Gpu *g, const MatmulArgs &args, int size, dim3 grid) {
     launch(g, kernels[size], grid, 32 * warps, shared_bytes_of(t), args);
 }
 
-static void run_linear(Gpu *g, Rows out, Rows in, const Linear *w, Epilogue epilogue, Activation activation) {
+// Gives a matmul an f16 copy of its F32 input.
+static bool narrow_input(Gpu *g, MatmulArgs *args) {
+    if (args->in.width > g->narrowed_cols)
+        return fail(&g->fault, "a matmul of an F32 input that it was not opened for");
+
+    launch(g, narrow_rows, args->in.count, BLOCK, 32 * sizeof(float), g->narrowed, args->in);
+    args->in.data = g->narrowed.halves;
+    args->in.type = F16;
+    args->token_units = g->narrowed.units;
+    return true;
+}
+
+static void run_linear(Gpu *g, Rows out, Rows in, const Linear *w, Epilogue epilogue, Gating gating) {
     MatmulArgs args = matmul_args(g, out, in, epilogue);
     args.w = *w;
-    args.activation = activation;
+    args.gating = gating;
+    if (in.type == F32 && !narrow_input(g, &args)) return;
 
     // An MLP's second matmul comes straight after its first.
     if (in.data == g->gated) args.in_unit = GATED_UNIT;
@@ -1393,7 +1522,7 @@ static void run_linear(Gpu *g, Rows out, Rows in, const Linear *w, Epilogue epil
 
 template <Epilogue EPILOGUE>  // STORE or ADD, which use no activation
 static void gpu_matmul(Backend *b, Rows out, Rows in, const Linear *w) {
-    run_linear((Gpu *)b, out, in, w, EPILOGUE, SILU);
+    run_linear((Gpu *)b, out, in, w, EPILOGUE, {});
 }
 
 static void gpu_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
@@ -1403,7 +1532,7 @@ static void gpu_matmul_gated(Backend *b, Rows out, Rows in, const Mlp *w) {
                   "on a GPU an MLP's gate and up matrices must both be FP8, both packed, or neither");
         return;
     }
-    run_linear(g, out, in, &w->gate_up, GATE, w->activation);
+    run_linear(g, out, in, &w->gate_up, GATE, gating_of(*w));
 }
 
 // ---- 6. FP8 x FP8 -----------------------------------------------------------
@@ -2083,41 +2212,95 @@ static void launch_packed_matmul(Gpu *g, const MatmulArgs &args, int size, dim3 
  * The order within a list depends on timing, but no token's sums depend on its neighbours in a tile. The
  * bound is reading the chosen experts' weights. For `route` and `combine` it is latency. */
 
-// choices[t] = the top k of softmax(scores[t])        choices (T, K), scores (T, E)
+// One warp finds the top k of a token's merits. Lane i gets the rank of number i, and later lanes get 0.
+DEVICE Rank choose_top(const float *merits, const Router &w) {
+    Rank own = 0;
+
+    // Each round finds the best below that of the round before.
+    Rank below = ~0ull;
+    for (int round = 0; round < w.top_k; round++) {
+        Rank best = 0;
+        for (int e = lane(); e < w.n_experts; e += 32) {
+            if (rank_of(merits[e], e) < below) best = max(best, rank_of(merits[e], e));
+        }
+        below = lanes_max(best);
+        if (round == lane()) own = below;
+    }
+    return own;
+}
+
+// Lane i gets choice i, and its share of the softmax. That is over all E, or in most families over the top k.
+DEVICE Candidate choose_by_softmax(const float *scores, const Router &w) {
+    Rank rank = choose_top(scores, w);
+    float largest = scores[id_of(lanes_max(rank))];
+    float own = rank ? expf(scores[id_of(rank)] - largest) : 0;
+
+    float total = w.normalize ? own : 0;
+    for (int e = lane(); !w.normalize && e < w.n_experts; e += 32) total += expf(scores[e] - largest);
+    return {.id = id_of(rank), .value = own / lanes_sum(total)};
+}
+
+// Sets the merits of all but the best few groups to -infinity. Each lane judges every 32nd group.
+DEVICE void rule_out_groups(float *merits, Rank *ranks, const Router &w) {
+    int size = w.n_experts / w.n_groups;
+
+    // A group is as good as its best two together.
+    for (int group = lane(); group < w.n_groups; group += 32) {
+        float best = -INFINITY;
+        float second = -INFINITY;
+        for (int e = group * size; e < (group + 1) * size; e++) {
+            if (merits[e] > second) second = fminf(merits[e], best);
+            best = fmaxf(merits[e], best);
+        }
+        ranks[group] = rank_of(best + second, group);
+    }
+    __syncwarp();
+
+    // A group's place is the number of those above it.
+    for (int group = lane(); group < w.n_groups; group += 32) {
+        if (count_above(ranks, w.n_groups, ranks[group]) < w.top_groups) continue;
+        for (int e = group * size; e < (group + 1) * size; e++) merits[e] = -INFINITY;
+    }
+    __syncwarp();
+}
+
+// Lane i gets choice i, and the sigmoid of its score. The bias counts only in the choice.
+DEVICE Candidate choose_by_sigmoid(const float *scores, const Router &w) {
+    Rank *ranks = (Rank *)shared_memory();          // (groups)
+    float *merits = (float *)(ranks + w.n_groups);  // (E)
+    for (int e = lane(); e < w.n_experts; e += 32) merits[e] = sigmoid(scores[e]) + w.choice_bias[e];
+    __syncwarp();
+    if (w.top_groups < w.n_groups) rule_out_groups(merits, ranks, w);
+
+    // The 1e-20 is for 0 / 0.
+    Rank rank = choose_top(merits, w);
+    float own = rank ? sigmoid(scores[id_of(rank)]) : 0;
+    float total = lanes_sum(own) + 1e-20f;
+    return {.id = id_of(rank), .value = w.normalize ? own / total : own};
+}
+
+// choices[t] = the k experts that scores[t] favours, and their weights        choices (T, K), scores (T, E)
 //
 // One warp for each token. Lane i ends up with choice i.
 static __global__ void route(Candidate *choices, ExpertLists lists, Rows scores, Router w, int group_size) {
     begin_kernel();
     int token = (int)blockIdx.x;
-    int expert = w.n_experts;  // the shared one, for the lane after the last round
     const float *score = row_of<float>(scores, token);
-
-    // Round i finds the best score below that of round i - 1, and lane i keeps its expert.
-    Rank below = ~0ull;
-    float largest = 0;
-    for (int round = 0; round < w.top_k; round++) {
-        Rank best = 0;
-        for (int e = lane(); e < w.n_experts; e += 32) {
-            if (rank_of(score[e], e) < below) best = max(best, rank_of(score[e], e));
-        }
-        below = lanes_max(best);
-        if (round == 0) largest = score[id_of(below)];
-        if (round == lane()) expert = id_of(below);
-    }
-
-    // The softmax's sum is over all E, or in some families over those that were chosen.
-    float total = 0;
-    for (int e = lane(); e < w.n_experts; e += 32) {
-        if (!w.normalize || rank_of(score[e], e) >= below) total += expf(score[e] - largest);
-    }
-    total = lanes_sum(total);
+    Candidate own = w.by_sigmoid ? choose_by_sigmoid(score, w) : choose_by_softmax(score, w);
     if (lane() >= lists.per_token) return;
 
-    // Take a place in the expert's list. The shared expert does not compete, and has a gate of its own.
+    // The shared expert does not compete. Every token uses it, whole or through a gate of its own.
+    if (lane() == w.top_k) {
+        own = {.id = w.n_experts, .value = w.by_sigmoid ? 1 : sigmoid(score[w.n_experts])};
+    } else if (w.gains) {
+        own.value *= w.gains[own.id];
+    }
+
+    // Take a place in the expert's list.
+    int expert = own.id;
     int choice = token * lists.per_token + lane();
     int place = atomicAdd(&lists.counts[expert], 1);
-    float weight = expert < w.n_experts ? expf(score[expert] - largest) / total : sigmoid(score[expert]);
-    choices[choice] = {.id = expert, .value = weight};
+    choices[choice] = own;
     lists.members[expert * lists.room + place] = choice;
 
     // Whoever is first in a group announces it to the matmul.
@@ -2167,7 +2350,8 @@ static void gpu_route(Backend *b, Candidate *choices, Rows scores, const Router 
     Tile t = tile_of(tile_for_experts(g, scores.count, w));
     Router router = *w;
     drop_packings(&router.scores);
-    launch(g, route, scores.count, 32, 0, choices, lists_for(g, w), scores, router, t.tokens);
+    int shared_bytes = w->by_sigmoid ? (int)(w->n_groups * sizeof(Rank) + w->n_experts * sizeof(float)) : 0;
+    launch(g, route, scores.count, 32, shared_bytes, choices, lists_for(g, w), scores, router, t.tokens);
 }
 
 static void gpu_experts(Backend *b, Rows x, Rows in, const Candidate *choices, const Experts *w) {
@@ -2204,19 +2388,21 @@ static void gpu_experts(Backend *b, Rows x, Rows in, const Candidate *choices, c
 
 // ---- 9. Attention -----------------------------------------------------------
 // A page of the KV cache holds (G, PAGE_TOKENS, D) keys, and as many values. In an FP8 cache each head's
-// (PAGE_TOKENS, D) bytes are followed by its (PAGE_TOKENS) scales. A row of qkv is H query heads, each
-// followed by its gate if there is one; then G keys; then G values.
+// (PAGE_TOKENS, D) bytes are followed by its (PAGE_TOKENS) scales. A row of qkv is H query heads, then G
+// keys, then G values. Gates, if there are any, follow each query or else come last.
 
-constexpr int LARGEST_HEAD = 256;
+constexpr int NARROW_HEAD = 256;  // the largest for this part's flash attention...
+constexpr int WIDE_HEAD = 512;    // ...and for that of part 11
 
-struct AttentionArgs {  // of both kernels
+struct AttentionArgs {  // of all its kernels
     Rows qkv;
     Attention w;
-    int page_bytes;  // of one head
+    int query_stride, gate_offset;  // as in core.h
+    int page_bytes;                 // of one head
     GpuBatch batch;
 
     MEMBER float *query_head(int token, int head) const {
-        return row_of<float>(qkv, token) + head * w.head_size * (1 + w.gated);
+        return row_of<float>(qkv, token) + head * query_stride;
     }
 
     MEMBER char *page_in(uint16_t *cache, int page, int kv_head) const {  // of w.keys or w.values
@@ -2228,15 +2414,45 @@ static AttentionArgs attention_args(const Gpu *g, Rows qkv, const Attention *w) 
     Attention layer = *w;
     drop_packings(&layer.qkv);
     drop_packings(&layer.out);
-    return {.qkv = qkv, .w = layer, .page_bytes = PAGE_TOKENS * cached_head_bytes(w), .batch = g->sent};
+    return {
+        .qkv = qkv,
+        .w = layer,
+        .query_stride = query_stride(w),
+        .gate_offset = gate_offset(w),
+        .page_bytes = PAGE_TOKENS * cached_head_bytes(w),
+        .batch = g->sent,
+    };
 }
 
-constexpr int HEAD_PER_LANE = LARGEST_HEAD / 32;
-using HeadShare = float[HEAD_PER_LANE];  // a lane's channels of a head: every 32nd, and zeros past D
+// A warp holds a head in N registers of each lane. A lane has every 32nd channel, and zeros past D.
+template <int N>
+DEVICE float sum_of_squares(const float (&x)[N]) {
+    float squares = 0;
+    UNROLLED for (int j = 0; j < N; j++) squares += x[j] * x[j];
+    return lanes_sum(squares);
+}
+
+template <int N>
+DEVICE bool any_nan(const float (&x)[N]) {
+    bool found = false;
+    UNROLLED for (int j = 0; j < N; j++) found |= x[j] != x[j];
+    return __any_sync(ALL_LANES, found);
+}
+
+// RMSNorm of such a head, where it lies.
+template <int N>
+DEVICE void norm_head(float (&x)[N], const Norm &norm, int D) {
+    float scale = rsqrtf(sum_of_squares(x) / (float)D + norm.epsilon);
+    UNROLLED for (int j = 0; j < N; j++) {
+        int i = lane() + 32 * j;
+        if (i < D) x[j] *= scale * norm.weight[i];
+    }
+}
 
 // One warp writes a key or a value to row `within` of its page.
-DEVICE void store_f16(char *page, int within, const HeadShare &x, int D) {
-    UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) {
+template <int N>
+DEVICE void store_f16(char *page, int within, const float (&x)[N], int D) {
+    UNROLLED for (int j = 0; j < N; j++) {
         int i = lane() + 32 * j;
         if (i < D) ((__half *)page)[within * D + i] = narrow(x[j]);
     }
@@ -2244,22 +2460,19 @@ DEVICE void store_f16(char *page, int within, const HeadShare &x, int D) {
 
 // The same in FP8, with a scale for the row. The scale is one that f16 holds exactly, and that keeps the row
 // within f16, so that widen_page can multiply in f16.
-DEVICE void store_fp8(char *page, int within, const HeadShare &x, int D) {
+template <int N>
+DEVICE void store_fp8(char *page, int within, const float (&x)[N], int D) {
     float largest = 0;
-    bool has_nan = false;
-    UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) {
-        largest = fmaxf(largest, fabsf(x[j]));
-        has_nan |= x[j] != x[j];
-    }
+    UNROLLED for (int j = 0; j < N; j++) largest = fmaxf(largest, fabsf(x[j]));
     float scale = lanes_max(largest) / LARGEST_FP8;
     scale = __half2float(narrow(fminf(fmaxf(scale, 0x1p-14f), floorf(65504 / LARGEST_FP8))));
 
     // On older cards `widen` turns a NaN into a number, so the scale carries it.
-    has_nan = __any_sync(ALL_LANES, has_nan);
+    bool has_nan = any_nan(x);
     if (lane() == 0) ((float *)(page + PAGE_TOKENS * D))[within] = has_nan ? NAN : scale;
 
     float gain = 1 / scale;
-    UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) {
+    UNROLLED for (int j = 0; j < N; j++) {
         int i = lane() + 32 * j;
         if (i < D) page[within * D + i] = (char)pack_fp8(gain * x[j], 0);
     }
@@ -2277,10 +2490,17 @@ DEVICE float rotated_channel(const float *head, const float *weight, const float
     return weighted(i) * rotation[pair] + partner * rotation[pairs + pair];
 }
 
+// Token t's row of a table of angles: see Batch.rotations.
+DEVICE const float *rotation_of(const GpuBatch &batch, int n_tokens, int t, int rope_offset, int rotated) {
+    const float *table = batch.rotations + (size_t)n_tokens * rope_offset;  // (T, rotated)
+    return table + (size_t)t * rotated;
+}
+
 // RMSNorm, RoPE and the write to the cache, fused into one kernel because the bound is latency. The norm's
 // scale is the same for a whole head, so it can be applied last.
 //
 // One warp for each head of q or k of each token. The warp of a key also stores its value.
+template <int N>  // channels for each lane
 static __global__ void rotate_and_store(AttentionArgs args) {
     const Attention &w = args.w;
     let_next_start();
@@ -2293,44 +2513,48 @@ static __global__ void rotate_and_store(AttentionArgs args) {
     int D = w.head_size;
     int page = args.batch.spans[token.span].pages[token.position / PAGE_TOKENS];
     await_previous();
-    if (kv_head >= w.kv_heads) return;
+    if (kv_head >= (w.borrows ? 0 : w.kv_heads)) return;
 
     // Find the head, its norm and its angles.
     bool is_key = kv_head >= 0;
     float *x = is_key ? args.query_head(t, w.heads) + kv_head * D : args.query_head(t, head);
     const float *weight = is_key ? w.k_norm.weight : w.q_norm.weight;
     float epsilon = is_key ? w.k_norm.epsilon : w.q_norm.epsilon;
-    const float *table = args.batch.rotations + (size_t)args.qkv.count * w.rope_offset;  // (T, rotated)
-    const float *rotation = table + (size_t)t * w.rotated;
+    const float *rotation = rotation_of(args.batch, args.qkv.count, t, w.rope_offset, w.rotated);
 
     // Each lane turns every 32nd channel.
-    HeadShare y, v;
+    float y[N], v[N];
     float squares = 0;
-    bool has_nan = false;
-    UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) {
+    UNROLLED for (int j = 0; j < N; j++) {
         int i = lane() + 32 * j;
         y[j] = i < D ? rotated_channel(x, weight, rotation, w.rotated / 2, i) : 0;
         v[j] = i < D && is_key ? x[w.kv_heads * D + i] : 0;
         squares += i < D ? x[i] * x[i] : 0;
-        has_nan |= v[j] != v[j];
     }
     squares = lanes_sum(squares);
     float scale = weight ? rsqrtf(squares / (float)D + epsilon) : 1;
 
+    // One family lengthens its queries far into a text.
+    if (w.growth && !is_key) {
+        int periods = token.position / w.growth_period;
+        scale *= 1 + w.growth * log1pf((float)periods);
+    }
+
     // A query is written where it lay, so all lanes must have read it.
     __syncwarp();
-    UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) {
+    UNROLLED for (int j = 0; j < N; j++) {
         int i = lane() + 32 * j;
         y[j] = i < D ? scale * y[j] : 0;
         if (i < D && !is_key) x[i] = y[j];
     }
     if (!is_key) return;
+    if (w.v_norm.weight) norm_head(v, w.v_norm, D);
 
     // A NaN among the values would reach earlier tokens too, since 0 times NaN is NaN. Among the keys it is
     // masked like any other score. So it moves there.
-    if (__any_sync(ALL_LANES, has_nan)) {
+    if (any_nan(v)) {
         y[0] = NAN;
-        UNROLLED for (int j = 0; j < HEAD_PER_LANE; j++) v[j] = 0;
+        UNROLLED for (int j = 0; j < N; j++) v[j] = 0;
     }
 
     // The key and its value join the cache.
@@ -2348,8 +2572,10 @@ static __global__ void rotate_and_store(AttentionArgs args) {
 
 static void gpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
     Gpu *g = (Gpu *)b;
-    dim3 grid(qkv.count, CEIL_DIV(w->heads + w->kv_heads, BLOCK / 32));
-    launch(g, rotate_and_store, grid, BLOCK, 0, attention_args(g, qkv, w));
+    auto kernel =
+        w->head_size > NARROW_HEAD ? rotate_and_store<WIDE_HEAD / 32> : rotate_and_store<NARROW_HEAD / 32>;
+    dim3 grid(qkv.count, CEIL_DIV(w->heads + (w->borrows ? 0 : w->kv_heads), BLOCK / 32));
+    launch(g, kernel, grid, BLOCK, 0, attention_args(g, qkv, w));
 }
 
 /* Flash attention: out = softmax(scale q k') v        out, q (T, H, D); k, v (positions, G, D)
@@ -2377,11 +2603,13 @@ static void gpu_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
 
 constexpr int TASK_QUERIES = 64;
 constexpr int TASK_THREADS = 128;
+constexpr int WIDE_QUERIES = 32;       // in a task of part 11
+constexpr float LOG2_E = 1.44269504f;  // scores are multiplied by it, since exp2 is cheaper than exp
 
 // The work of one block for each key head. Query q is head q % (H / G) of its group, in token q / (H / G).
 struct FlashTask {
     int first, n_queries;  // none in a spare task
-    int begin, end;        // the positions of its keys. `begin` starts a page
+    int begin, end;        // its keys' positions, or places in an indexer's list. `begin` starts a page
     int span;
     int part, n_parts;  // of the tasks that have these queries
     int first_slot;     // of their parts, in the scratch memory
@@ -2470,10 +2698,10 @@ DEVICE void copy_page(Fp8Page<D> &to, const char *keys, const char *values, int 
 }
 
 // to = scales * bytes, for a page's keys or its values. Each thread makes one chunk of f16 at a time.
-template <int D>
+template <int D, int THREADS = TASK_THREADS>
 DEVICE void widen_page(uint4 *to, const uint4 *bytes, const float *scales) {
     constexpr int CHUNKS = Flash<D>::CHUNKS;
-    UNROLLED for (int first = 0; first < Flash<D>::PAGE_CHUNKS; first += TASK_THREADS) {
+    UNROLLED for (int first = 0; first < Flash<D>::PAGE_CHUNKS; first += THREADS) {
         int token = first / CHUNKS + thread() / CHUNKS;
         uint2 eight = ((const uint2 *)bytes)[first + thread()];
         uint2 low = widen(eight.x);
@@ -2511,22 +2739,25 @@ struct FlashMemory<D, true, AHEAD> {
     }
 };
 
-// scores (16 queries, 32 keys) = q k', as four fragments of eight keys each. A key is a row in memory, which
-// is how the mma wants a column of B.
+// scores (16 queries, 32 keys) += q k', over the 16 channels from `chunk` on. The scores are four fragments
+// of eight keys each. A key is a row in memory, which is how the mma wants a column of B.
+template <int CHUNKS>
+DEVICE void score_channels(float4 (&scores)[4], uint4 q, uint4 *keys, int chunk) {
+    UNROLLED for (int i = 0; i < 4; i += 2) {
+        int key = lane() % 8 + lane() / 16 * 8;
+        uint4 k = load_matrices(chunk_at<CHUNKS>(keys, 8 * i, chunk, key, lane() / 8 % 2));
+        mma(scores[i], q, k.x, k.y);
+        mma(scores[i + 1], q, k.z, k.w);
+    }
+}
+
+// The same over all channels of the warp's queries.
 template <int D>
 DEVICE void score_page(float4 (&scores)[4], uint4 *queries, uint4 *keys) {
     constexpr int CHUNKS = Flash<D>::CHUNKS;
     UNROLLED for (int chunk = 0; chunk < CHUNKS; chunk += 2) {
-        // Take 16 channels of the warp's queries...
         uint4 q = load_matrices(chunk_at<CHUNKS>(queries, 16 * warp(), chunk, lane() % 16, lane() / 16));
-
-        // ...and of 16 keys at a time.
-        UNROLLED for (int i = 0; i < 4; i += 2) {
-            int key = lane() % 8 + lane() / 16 * 8;
-            uint4 k = load_matrices(chunk_at<CHUNKS>(keys, 8 * i, chunk, key, lane() / 8 % 2));
-            mma(scores[i], q, k.x, k.y);
-            mma(scores[i + 1], q, k.z, k.w);
-        }
+        score_channels<CHUNKS>(scores, q, keys, chunk);
     }
 }
 
@@ -2597,62 +2828,73 @@ DEVICE void add_values(Flash<D> &f, const float4 (&weights)[4], uint4 *values) {
     }
 }
 
-// Writes out the state of the online softmax, from fragments to rows.        part (queries, RESULT)
-template <int D>
-DEVICE void write_part(float4 *part, const Flash<D> &f, int n_queries) {
+// Writes out a warp's state of the online softmax, from fragments to rows. It has 16 of a task's queries, and
+// SHARE of their D channels.        part (queries, RESULT)
+template <int D, int SHARE>
+DEVICE void write_part(float4 *part, const Flash<SHARE> &f, int first_row, int first_channel, int n_queries) {
     UNROLLED for (int r = 0; r < 2; r++) {
-        int row = 16 * warp() + lane() / 4 + 8 * r;
+        int row = first_row + lane() / 4 + 8 * r;
         float total = lanes_sum<4>(f.total[r]);
         if (row >= n_queries) continue;
 
         // Each of the query's four lanes has two channels in every eight.
-        float2 *result = (float2 *)(part + row * f.RESULT);
-        if (lane() % 4 == 0) result[D / 2] = make_float2(f.largest[r], total);
-        UNROLLED for (int i = 0; i < D / 8; i++) {
+        float2 *result = (float2 *)(part + row * Flash<D>::RESULT);
+        if (lane() % 4 == 0 && first_channel == 0) result[D / 2] = make_float2(f.largest[r], total);
+        UNROLLED for (int i = 0; i < SHARE / 8; i++) {
             float4 v = f.values[i];
-            result[4 * i + lane() % 4] = r ? make_float2(v.z, v.w) : make_float2(v.x, v.y);
+            result[first_channel / 2 + 4 * i + lane() % 4] =
+                r ? make_float2(v.z, v.w) : make_float2(v.x, v.y);
         }
     }
 }
 
-// Makes the output from a task's parts. Each thread finishes four channels of one query at a time.
-template <int D>
+// Makes four channels of one query's output from a task's parts.        parts (n_parts, QUERIES, RESULT)
+template <int D, int QUERIES>
+DEVICE void merge_four(Rows out, const float4 *parts, const AttentionArgs &args, const FlashTask &task,
+                       int kv_head, int row, int four) {
+    int group = args.w.heads / args.w.kv_heads;
+    int token = (task.first + row) / group;
+    int head = kv_head * group + (task.first + row) % group;
+
+    // Begin with the sink, which is a score with no value. So it counts once, however many parts there are.
+    float4 sum = {};
+    float largest = args.w.sinks ? LOG2_E * args.w.sinks[head] : -INFINITY;
+    float total = weight_of(largest, largest);
+
+    // Parts merge by the same online softmax as pages.
+#pragma unroll 8  // so that eight parts' loads are under way at once
+    for (int part = 0; part < task.n_parts; part++) {
+        const float4 *result = parts + (part * QUERIES + row) * Flash<D>::RESULT;
+        float2 own = *(const float2 *)(result + D / 4);  // its {largest, total}
+        float new_largest = fmaxf(largest, own.x);
+        float shrink = weight_of(largest, new_largest);
+        float weight = weight_of(own.x, new_largest);
+        sum = shrink * sum + weight * result[four];
+        total = shrink * total + weight * own.y;
+        largest = new_largest;
+    }
+
+    // Divide by the total. A gated head can then shut its own output.
+    sum = __fdividef(1, total) * sum;
+    if (args.w.gated) {
+        float4 gate = ((const float4 *)(args.query_head(token, head) + args.gate_offset))[four];
+        sum = sum * make_float4(sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w));
+    }
+    ((uint2 *)(row_of<__half>(out, token) + head * args.w.head_size))[four] = narrow(sum);
+}
+
+// One block makes all of a task's output so.
+template <int D, int QUERIES>
 DEVICE void merge_parts(Rows out, const float4 *parts, const AttentionArgs &args, const FlashTask &task,
                         int kv_head) {
-    constexpr int RESULT = Flash<D>::RESULT;
-    int group = args.w.heads / args.w.kv_heads;
     int fours = args.w.head_size / 4;
+    for (int i = thread(); i < task.n_queries * fours; i += (int)blockDim.x)
+        merge_four<D, QUERIES>(out, parts, args, task, kv_head, i / fours, i % fours);
+}
 
-    for (int i = thread(); i < task.n_queries * fours; i += TASK_THREADS) {
-        int row = i / fours;
-        int four = i % fours;
-
-        // Parts merge by the same online softmax as pages.
-        float4 sum = {};
-        float largest = -INFINITY;
-        float total = 0;
-#pragma unroll 8  // so that eight parts' loads are under way at once
-        for (int part = 0; part < task.n_parts; part++) {
-            const float4 *result = parts + (part * TASK_QUERIES + row) * RESULT;
-            float2 own = *(const float2 *)(result + D / 4);  // its {largest, total}
-            float new_largest = fmaxf(largest, own.x);
-            float shrink = weight_of(largest, new_largest);
-            float weight = weight_of(own.x, new_largest);
-            sum = shrink * sum + weight * result[four];
-            total = shrink * total + weight * own.y;
-            largest = new_largest;
-        }
-
-        // Divide by the total. A gated head can then shut its own output. Its gate follows the query.
-        int token = (task.first + row) / group;
-        int head = kv_head * group + (task.first + row) % group;
-        sum = __fdividef(1, total) * sum;
-        if (args.w.gated) {
-            float4 gate = ((const float4 *)args.query_head(token, head))[fours + four];
-            sum = sum * make_float4(sigmoid(gate.x), sigmoid(gate.y), sigmoid(gate.z), sigmoid(gate.w));
-        }
-        ((uint2 *)row_of<__half>(out, token))[head * fours + four] = narrow(sum);
-    }
+// Where a task's parts for one key head begin in the scratch memory, counted in parts.
+DEVICE size_t slot_of(const FlashTask &task, int kv_head, int kv_heads) {
+    return (size_t)task.first_slot * kv_heads + (size_t)kv_head * task.n_parts;
 }
 
 // One block for each task and key head.
@@ -2694,7 +2936,7 @@ static __global__ void __launch_bounds__(TASK_THREADS, 2)
         return args.batch.tokens[q / group].position;
     };
     int own[2] = {position_of(16 * warp() + lane() / 4), position_of(16 * warp() + lane() / 4 + 8)};
-    float scale = 1.44269504f * args.w.scale;  // with log2(e), since exp2 is cheaper than exp
+    float scale = LOG2_E * args.w.scale;
     unsigned window = args.w.window ? args.w.window : INT32_MAX;
 
     F f = {.values = {}, .largest = {-INFINITY, -INFINITY}, .total = {}};
@@ -2719,15 +2961,15 @@ static __global__ void __launch_bounds__(TASK_THREADS, 2)
     // Hand in this part. An only part goes through shared memory, so that it too is stored in whole rows.
     constexpr int PART = TASK_QUERIES * F::RESULT;
     static_assert(PART * sizeof(float4) <= sizeof memory);
-    size_t slot = (size_t)task.first_slot * G + (size_t)kv_head * task.n_parts;
+    size_t slot = slot_of(task, kv_head, G);
     float4 *parts = task.n_parts > 1 ? scratch.parts + slot * PART : (float4 *)shared_memory();
     __syncthreads();
-    write_part(parts + task.part * PART, f, task.n_queries);
+    write_part<D>(parts + task.part * PART, f, 16 * warp(), 0, task.n_queries);
     __syncthreads();
 
     // The block that ends last merges them all.
     if (task.n_parts == 1 || last_to_arrive(scratch.arrivals + slot, task.n_parts))
-        merge_parts<D>(out, parts, args, task, kv_head);
+        merge_parts<D, TASK_QUERIES>(out, parts, args, task, kv_head);
 }
 
 struct FlashKernel {  // `attend` for one size of head and kind of cache
@@ -2756,36 +2998,56 @@ static FlashKernel flash_for(const Gpu *g, const Attention *w) {
     return two_fit ? deep : flash_kernel<128, false, 1>();
 }
 
-// The tasks that cutting may add: enough for two blocks on each SM, but few enough to merge quickly.
-static int extra_tasks(const Gpu *g, int kv_heads) { return MIN(CEIL_DIV(2 * g->sms, kv_heads), 64); }
+// The tasks that cutting may add: enough for two blocks on each SM, but few enough to merge quickly. An SM
+// holds only one block of the wide kernel, whose parts are merged by many.
+static int extra_tasks(const Gpu *g, const FlashPlan &plan) {
+    if (plan.wide) return CEIL_DIV(g->sms, plan.kv_heads);
+    return MIN(CEIL_DIV(2 * g->sms, plan.kv_heads), 64);
+}
+
+static int most_parts(const Gpu *g, const FlashPlan &plan) {
+    return 2 * extra_tasks(g, plan);
+}  // of cut tasks
+static int task_queries(const FlashPlan &plan) { return plan.wide ? WIDE_QUERIES : TASK_QUERIES; }
 
 // A CUDA graph's grid cannot change with the sequences' lengths, so it has room for the most tasks.
 static int most_tasks(const Gpu *g, const FlashPlan &plan, int n_tokens, int n_spans) {
-    int queries = n_tokens * (plan.heads / plan.kv_heads);
-    return n_spans + queries / TASK_QUERIES + extra_tasks(g, plan.kv_heads);
+    int group = plan.heads / plan.kv_heads;
+    if (plan.top_k) return n_tokens * CEIL_DIV(group, task_queries(plan)) + extra_tasks(g, plan);
+    return n_spans + n_tokens * group / task_queries(plan) + extra_tasks(g, plan);
 }
 
-// Cuts every span's queries into tasks. Its last queries see the most keys, so they are put first.
-static std::vector<FlashTask> cut_queries(const FlashPlan &plan, const Batch *batch) {
+// Cuts the queries of some tokens of one span into tasks. The last see the most keys, so they are put first.
+static void cut_tokens(std::vector<FlashTask> &tasks, const FlashPlan &plan, const Batch *batch, int first,
+                       int n_tokens) {
     int group = plan.heads / plan.kv_heads;
+    int count = n_tokens * group;
+    int size = task_queries(plan);
+
+    for (int i = CEIL_DIV(count, size) - 1; i >= 0; i--) {
+        FlashTask task = {};
+        task.span = batch->tokens[first].span;
+        task.first = first * group + i * size;
+        task.n_queries = MIN(count - i * size, size);
+
+        // Its keys run from the oldest that its first query sees to its last query's own.
+        int first_position = batch->tokens[task.first / group].position;
+        int last_position = batch->tokens[(task.first + task.n_queries - 1) / group].position;
+        int oldest = plan.window ? MAX(first_position + 1 - plan.window, 0) : 0;
+        task.begin = oldest / PAGE_TOKENS * PAGE_TOKENS;
+        task.end = plan.top_k ? MIN(last_position + 1, plan.top_k) : last_position + 1;
+        tasks.push_back(task);
+    }
+}
+
+// A span's tokens read the same keys, and so can share a task. But an indexer gives each token its own.
+static std::vector<FlashTask> cut_queries(const FlashPlan &plan, const Batch *batch) {
     std::vector<FlashTask> tasks;
-
-    for (int s = 0; s < batch->n_spans; s++) {
-        int count = batch->spans[s].count * group;
-        for (int i = CEIL_DIV(count, TASK_QUERIES) - 1; i >= 0; i--) {
-            FlashTask task = {};
-            task.span = s;
-            task.first = batch->spans[s].first * group + i * TASK_QUERIES;
-            task.n_queries = MIN(count - i * TASK_QUERIES, TASK_QUERIES);
-
-            // Its keys run from the oldest that its first query sees to its last query's own.
-            int first_position = batch->tokens[task.first / group].position;
-            int last_position = batch->tokens[(task.first + task.n_queries - 1) / group].position;
-            int oldest = plan.window ? MAX(first_position + 1 - plan.window, 0) : 0;
-            task.begin = oldest / PAGE_TOKENS * PAGE_TOKENS;
-            task.end = last_position + 1;
-            tasks.push_back(task);
-        }
+    if (plan.top_k) {
+        for (int t = batch->n_tokens - 1; t >= 0; t--) cut_tokens(tasks, plan, batch, t, 1);
+    } else {
+        for (int s = 0; s < batch->n_spans; s++)
+            cut_tokens(tasks, plan, batch, batch->spans[s].first, batch->spans[s].count);
     }
     return tasks;
 }
@@ -2797,11 +3059,11 @@ static std::vector<FlashTask> plan_tasks(const Gpu *g, const FlashPlan &plan, co
     std::vector<FlashTask> uncut = cut_queries(plan, batch);
     int64_t all_pages = 0;
     for (const FlashTask &whole : uncut) all_pages += pages_of(whole);
-    int share = (int)MAX(CEIL_DIV(all_pages, extra_tasks(g, plan.kv_heads)), 4);
+    int share = (int)MAX(CEIL_DIV(all_pages, extra_tasks(g, plan)), 4);
 
     // Cut each into parts of nearly equal length.
     std::vector<FlashTask> tasks;
-    int slots = 0;  // in the end, fewer than twice extra_tasks
+    int slots = 0;  // in the end, fewer than most_parts
     for (const FlashTask &whole : uncut) {
         int pages = pages_of(whole);
         FlashTask task = whole;
@@ -2817,29 +3079,59 @@ static std::vector<FlashTask> plan_tasks(const Gpu *g, const FlashPlan &plan, co
         }
     }
 
+    // The kernel that merges wide parts looks for them only at the front.
+    if (plan.wide)
+        std::stable_partition(tasks.begin(), tasks.end(),
+                              [](const FlashTask &task) { return task.n_parts > 1; });
+
     // Spare tasks fill the rest of the grid.
     tasks.resize(most_tasks(g, plan, batch->n_tokens, batch->n_spans));
     return tasks;
 }
 
-static const FlashPlan *plan_for(const Gpu *g, const Attention *w) {
-    for (const FlashPlan &plan : g->plans)
-        if (plan.heads == w->heads && plan.kv_heads == w->kv_heads && plan.window == w->window) return &plan;
+static FlashPlan plan_of(const Attention *w) {
+    bool wide = w->head_size > NARROW_HEAD;
+    return {.heads = w->heads,
+            .kv_heads = w->kv_heads,
+            .window = w->window,
+            .wide = wide,
+            .top_k = 0,
+            .tasks = NULL};
+}
+
+// The backend's own copy of a plan, which has the running step's tasks; or NULL.
+static const FlashPlan *find_plan(const Gpu *g, const FlashPlan &wanted) {
+    for (const FlashPlan &plan : g->plans) {
+        bool same_heads =
+            plan.heads == wanted.heads && plan.kv_heads == wanted.kv_heads && plan.wide == wanted.wide;
+        if (same_heads && plan.window == wanted.window && plan.top_k == wanted.top_k) return &plan;
+    }
     return NULL;
 }
 
+static const FlashPlan *require_plan(Gpu *g, const FlashPlan &wanted) {
+    const FlashPlan *plan = find_plan(g, wanted);
+    if (!plan) error_set(&g->fault, "attention of a shape that it was not opened for");
+    return plan;
+}
+
+static int blocks_for(const Gpu *g, const FlashPlan *plan) {
+    return most_tasks(g, *plan, g->batch->n_tokens, g->batch->n_spans) * plan->kv_heads;
+}
+
+static void attend_to_wide_heads(Gpu *g, Rows out, const AttentionArgs &args,
+                                 const FlashPlan *plan);  // part 11
+
 static void gpu_attend(Backend *b, Rows out, Rows qkv, const Attention *w) {
     Gpu *g = (Gpu *)b;
-    const FlashPlan *plan = plan_for(g, w);
-    if (!plan) {
-        error_set(&g->fault, "attention of a shape that it was not opened for");
-        return;
-    }
+    const FlashPlan *plan = require_plan(g, plan_of(w));
+    if (!plan) return;
+    AttentionArgs args = attention_args(g, qkv, w);
+    if (plan->wide) return attend_to_wide_heads(g, out, args, plan);
 
     FlashKernel flash = flash_for(g, w);
-    int blocks = most_tasks(g, *plan, g->batch->n_tokens, g->batch->n_spans) * w->kv_heads;
-    launch(g, flash.kernel, blocks, TASK_THREADS, flash.shared_bytes, out, attention_args(g, qkv, w),
-           plan->tasks, g->scratch);
+    launch(g, flash.kernel, blocks_for(g, plan), TASK_THREADS, flash.shared_bytes, out, args, plan->tasks,
+           g->scratch);
 }
 
 // ---- 10. DeltaNet -----------------------------------------------------------
@@ -3128,7 +3420,728 @@ static void gpu_delta_rule(Backend *b, Rows out, Rows mixed, Rows projected, con
     launch(g, norm_and_gate, dim3(out.count, CEIL_DIV(w->value_heads, BLOCK / 32)), BLOCK, 0, args);
 }
 
-// ---- 11. Summaries ----------------------------------------------------------
+// ---- 11. Wide heads ---------------------------------------------------------
+/* Flash attention for heads of up to 512 channels: Gemma 4's largest, and latent attention's.
+ *
+ * The idea. In part 9 a warp keeps its queries' whole output in registers, and 512 channels would not fit.
+ * So four warps share 16 queries, and each has a quarter of the channels: of the queries, of the keys and of
+ * the values. That gives each only a quarter of every score. They add those up through shared memory, and
+ * from there on each does what a warp of part 9 does for a head of 128.
+ *
+ * A row of a latent cache is both key and value, and is read once. As a key it has up to 64 more channels,
+ * those that RoPE has turned, of which each warp takes 16:
+ *
+ *     |   quarter 0   |   quarter 1   |   quarter 2   |   quarter 3   | 0 | 1 | 2 | 3 |
+ *     '-------------------------- the value --------------------------'
+ *     '---------------------------------- the key ------------------------------------'
+ *
+ * The tile. Eight warps take a task of 32 queries. Shared memory has room for only two stages of 32 rows, so
+ * keys and values take turns in the ring: the values are on their way while the keys are scored. Each row is
+ * looked up on its own, and so the rows may be any that an indexer has listed.
+ *
+ * The bound. In decoding it is memory, and a long past is cut as in part 9. But these parts are too large for
+ * one block to merge, so a second kernel shares that out. In a prompt it is the loads from shared memory. */
+
+constexpr int QUARTER = WIDE_HEAD / 4;
+constexpr int QUARTER_CHUNKS = QUARTER / 8;
+constexpr int MOST_ROTATED = 64;                                    // channels, after a latent
+constexpr int WIDE_PART = WIDE_QUERIES * Flash<WIDE_HEAD>::RESULT;  // float4s
+static_assert(BLOCK == 32 * 4 * WIDE_QUERIES / 16 && BLOCK == 8 * PAGE_TOKENS);
+
+enum WideCache { OF_F16, OF_FP8, OF_LATENTS };
+
+struct Listed {            // an indexer's choice
+    const int *positions;  // (T, top_k)
+    int top_k;             // 0 without an indexer
+};
+
+// 32 keys, or values, or latents, in shared memory: as f16, with a swizzle...
+struct WideTile {
+    uint4 quarters[4][PAGE_TOKENS * QUARTER_CHUNKS];
+    uint4 rotated[PAGE_TOKENS * MOST_ROTATED / 8];
+};
+
+// ...or as they come from an FP8 cache.
+struct WideFp8Tile {
+    uint4 quarters[4][PAGE_TOKENS * QUARTER / 16];
+    float scales[PAGE_TOKENS];
+};
+
+DEVICE int own_quarter() { return warp() % 4; }
+DEVICE int first_query() { return warp() / 4 * 16; }  // of this warp, in its task
+
+// Eight threads start to copy a row of the tile from row `within` of a page: D channels, and then r that are
+// rotated. Zeros pad both, and take the place of a row that is not `real`.
+DEVICE void copy_row(WideTile &to, const char *page, int within, bool real, int D, int r) {
+    int row = thread() / 8;
+    const uint4 *from = (const uint4 *)page + within * (D + r) / 8;
+    UNROLLED for (int first = 0; first < WIDE_HEAD / 8; first += 8) {
+        int chunk = first + thread() % 8;
+        bool exists = real && 8 * chunk < D;
+        uint4 *quarter = to.quarters[first / QUARTER_CHUNKS];
+        copy_async(chunk_at<QUARTER_CHUNKS>(quarter, 0, first % QUARTER_CHUNKS, row, thread() % 8),
+                   exists ? from + chunk : from, exists);
+    }
+
+    if (r == 0) return;
+    int chunk = thread() % 8;
+    bool exists = real && 8 * chunk < r;
+    copy_async(chunk_at<MOST_ROTATED / 8>(to.rotated, row, chunk), exists ? from + D / 8 + chunk : from,
+               exists);
+}
+
+DEVICE void copy_row(WideFp8Tile &to, const char *page, int within, bool real, int D, int) {
+    int row = thread() / 8;
+    const uint4 *from = (const uint4 *)page + within * D / 16;
+    UNROLLED for (int quarter = 0; quarter < 4; quarter++) {
+        int chunk = 8 * quarter + thread() % 8;
+        bool exists = real && 16 * chunk < D;
+        copy_async(&to.quarters[quarter][thread()], exists ? from + chunk : from, exists);
+    }
+    if (thread() % 8 == 0)
+        copy_float_async(&to.scales[row], (const float *)(page + PAGE_TOKENS * D) + within);
+}
+
+using ScoreParts = float4[BLOCK / 32][4][32];  // each warp's four fragments, of its own quarter of the sums
+
+// A block's shared memory.
+template <WideCache CACHE>
+struct WideMemory {
+    WideTile ring[2];
+    ScoreParts score_parts;
+
+    MEMBER WideTile &in_f16(int turn) { return ring[turn & 1]; }
+};
+
+template <>
+struct WideMemory<OF_FP8> {
+    WideTile widened;
+    WideFp8Tile ring[2];
+    ScoreParts score_parts;
+
+    MEMBER WideTile &in_f16(int turn) {
+        WideFp8Tile &tile = ring[turn & 1];
+        UNROLLED for (int i = 0; i < 4; i++) {
+            widen_page<QUARTER, BLOCK>(widened.quarters[i], tile.quarters[i], tile.scales);
+        }
+        __syncthreads();
+        return widened;
+    }
+};
+
+// Fills the ring of two stages, with keys and values by turns, or with latents.
+template <WideCache CACHE>
+struct WidePipeline {
+    static constexpr int TURNS = CACHE == OF_LATENTS ? 1 : 2;  // for each 32 positions
+
+    const AttentionArgs &args;
+    WideMemory<CACHE> &memory;
+    const int *pages;  // of the sequence
+    const int *list;   // of the positions that the token reads, or NULL for all in order
+    int kv_head;
+    int begin, end;  // the task's
+
+    MEMBER int place(int turn) const { return begin + turn / TURNS * PAGE_TOKENS; }
+    MEMBER bool has(int turn) const { return place(turn) < end; }
+
+    MEMBER void copy_and_commit(int turn) const {
+        if (has(turn)) {
+            // Find this thread's row. Past the last, that one stands in, for its address and its scale.
+            int own = place(turn) + thread() / 8;
+            int position = list ? list[min(own, end - 1)] : min(own, end - 1);
+            uint16_t *cache = turn % TURNS ? args.w.values : args.w.keys;
+            const char *page = args.page_in(cache, pages[position / PAGE_TOKENS], kv_head);
+
+            int r = CACHE == OF_LATENTS ? args.w.rotated : 0;
+            copy_row(memory.ring[turn & 1], page, position % PAGE_TOKENS, own < end, args.w.head_size, r);
+        }
+        commit_copies();
+    }
+
+    // Awaits a turn's tile, and sends for the next into the stage that has become free.
+    MEMBER WideTile &take(int turn) const {
+        await_copies<0>();
+        __syncthreads();
+        copy_and_commit(turn + 1);
+        return memory.in_f16(turn);
+    }
+};
+
+// A warp's channels of its 16 queries, as fragments of A. Shared memory has no room for them.
+struct WideQueries {
+    uint4 quarter[QUARTER / 16];
+    uint4 rotated;
+};
+
+// The fragment of A that has the 16 channels from `first` on, of this lane's two heads. Zeros from `end` on.
+DEVICE uint4 query_fragment(const float *const (&heads)[2], int first, int end) {
+    auto word = [&](const float *head, int channel) -> uint32_t {
+        if (channel >= end) return 0;
+        float2 two = *(const float2 *)(head + channel);
+        return pack(within_f16(two.x), within_f16(two.y));
+    };
+    int k = first + lane() % 4 * 2;
+    return make_uint4(word(heads[0], k), word(heads[1], k), word(heads[0], k + 8), word(heads[1], k + 8));
+}
+
+// Scores a tile of keys in this warp's channels, and leaves the result for the other three to see.
+template <WideCache CACHE>
+DEVICE void score_quarter(ScoreParts &parts, const WideQueries &q, WideTile &keys) {
+    float4 scores[4] = {};
+    UNROLLED for (int i = 0; i < QUARTER / 16; i++) {
+        score_channels<QUARTER_CHUNKS>(scores, q.quarter[i], keys.quarters[own_quarter()], 2 * i);
+    }
+    if (CACHE == OF_LATENTS)
+        score_channels<MOST_ROTATED / 8>(scores, q.rotated, keys.rotated, 2 * own_quarter());
+    UNROLLED for (int i = 0; i < 4; i++) parts[warp()][i][lane()] = scores[i];
+}
+
+// All four warps add the quarters in the same order, and so agree on the softmax to the bit.
+DEVICE void add_quarters(float4 (&scores)[4], const ScoreParts &parts) {
+    int first = warp() - own_quarter();
+    UNROLLED for (int quarter = 0; quarter < 4; quarter++) {
+        UNROLLED for (int i = 0; i < 4; i++) scores[i] = scores[i] + parts[first + quarter][i][lane()];
+    }
+}
+
+// One block for each task and key head.
+template <WideCache CACHE>
+static __global__ void __launch_bounds__(BLOCK, 1)
+    attend_wide(Rows out, const __grid_constant__ AttentionArgs args, Listed listed, const FlashTask *tasks,
+                Scratch scratch) {
+    let_next_start();
+
+    // Find the task while the kernel before still fills the cache.
+    int G = args.w.kv_heads;
+    int kv_head = (int)blockIdx.x % G;
+    int group = args.w.heads / G;
+    FlashTask task = tasks[blockIdx.x / G];
+    const int *pages = args.batch.spans[task.span].pages;
+    await_previous();
+    if (task.n_queries == 0) return;
+
+    // Send for the first tile. With an indexer, all of a task's queries are of one token.
+    auto &memory = *(WideMemory<CACHE> *)shared_memory();
+    const int *list = listed.top_k ? listed.positions + (size_t)(task.first / group) * listed.top_k : NULL;
+    WidePipeline<CACHE> pipeline = {args, memory, pages, list, kv_head, task.begin, task.end};
+    pipeline.copy_and_commit(0);
+
+    // Meanwhile find this lane's two queries. For the mask, a token stands at the end of its list.
+    const float *heads[2];
+    int own[2];
+    UNROLLED for (int r = 0; r < 2; r++) {
+        int q = task.first + min(first_query() + lane() / 4 + 8 * r, task.n_queries - 1);
+        heads[r] = args.query_head(q / group, kv_head * group + q % group);
+        own[r] = list ? task.end - 1 : args.batch.tokens[q / group].position;
+    }
+
+    // Fetch the warp's channels of them.
+    int D = args.w.head_size;
+    WideQueries queries = {};
+    UNROLLED for (int i = 0; i < QUARTER / 16; i++) {
+        queries.quarter[i] = query_fragment(heads, own_quarter() * QUARTER + 16 * i, D);
+    }
+    if (CACHE == OF_LATENTS)
+        queries.rotated = query_fragment(heads, D + 16 * own_quarter(), D + args.w.rotated);
+
+    float scale = LOG2_E * args.w.scale;
+    unsigned window = args.w.window ? args.w.window : INT32_MAX;
+    bool has_queries = first_query() < task.n_queries;  // else this warp only copies
+    Flash<QUARTER> f = {.values = {}, .largest = {-INFINITY, -INFINITY}, .total = {}};
+
+    for (int turn = 0; pipeline.has(turn); turn += pipeline.TURNS) {
+        WideTile &keys = pipeline.take(turn);
+        if (has_queries) score_quarter<CACHE>(memory.score_parts, queries, keys);
+
+        // The quarters must all be there before they are added. To take the values is a barrier too.
+        if (CACHE == OF_LATENTS) __syncthreads();
+        WideTile &values = CACHE == OF_LATENTS ? keys : pipeline.take(turn + 1);
+        if (!has_queries) continue;
+
+        // Turn the scores into weights, and add this warp's channels of the values in those weights.
+        int place = pipeline.place(turn);
+        float4 scores[4] = {};
+        add_quarters(scores, memory.score_parts);
+        softmax_page(f, scores, {own[0] - place, own[1] - place}, window, scale);
+        add_values(f, scores, values.quarters[own_quarter()]);
+    }
+
+    // Hand in this part. An only part goes through shared memory, and is finished here.
+    static_assert(WIDE_PART * sizeof(float4) <= sizeof memory);
+    float4 *part = (float4 *)shared_memory();
+    if (task.n_parts > 1) part = scratch.parts + (slot_of(task, kv_head, G) + task.part) * WIDE_PART;
+    __syncthreads();
+    write_part<WIDE_HEAD>(part, f, first_query(), own_quarter() * QUARTER, task.n_queries);
+    __syncthreads();
+    if (task.n_parts == 1) merge_parts<WIDE_HEAD, WIDE_QUERIES>(out, part, args, task, kv_head);
+}
+
+// Finishes the tasks that were cut. Each of n parts has a block again, which takes every n-th query, with one
+// thread for each four channels.
+static __global__ void merge_wide(Rows out, const __grid_constant__ AttentionArgs args,
+                                  const FlashTask *tasks, Scratch scratch) {
+    begin_kernel();
+    int G = args.w.kv_heads;
+    int kv_head = (int)blockIdx.x % G;
+    FlashTask task = tasks[blockIdx.x / G];
+    if (task.n_parts < 2 || 4 * thread() >= args.w.head_size) return;
+
+    const float4 *parts = scratch.parts + slot_of(task, kv_head, G) * WIDE_PART;
+    for (int row = task.part; row < task.n_queries; row += task.n_parts)
+        merge_four<WIDE_HEAD, WIDE_QUERIES>(out, parts, args, task, kv_head, row, thread());
+}
+
+template <WideCache CACHE>
+static void run_wide(Gpu *g, Rows out, const AttentionArgs &args, const FlashPlan *plan,
+                     const int *positions) {
+    int blocks = blocks_for(g, plan);
+    Listed listed = {.positions = positions, .top_k = plan->top_k};
+    launch(g, attend_wide<CACHE>, blocks, BLOCK, sizeof(WideMemory<CACHE>), out, args, listed, plan->tasks,
+           g->scratch);
+
+    int may_be_cut = MIN(blocks, most_parts(g, *plan) * plan->kv_heads);
+    launch(g, merge_wide, may_be_cut, WIDE_HEAD / 4, 0, out, args, plan->tasks, g->scratch);
+}
+
+static void attend_to_wide_heads(Gpu *g, Rows out, const AttentionArgs &args, const FlashPlan *plan) {
+    if (args.w.fp8_cache) {
+        run_wide<OF_FP8>(g, out, args, plan, NULL);
+    } else {
+        run_wide<OF_F16>(g, out, args, plan, NULL);
+    }
+}
+
+// ---- 12. Latents ------------------------------------------------------------
+/* Latent attention has a small matrix for each head, before its attention and after. The indexer of part 13
+ * multiplies a token's queries by all its keys. Both are thin products: short f16 rows from memory, each used
+ * once, against a few inputs that all rows share.
+ *
+ * So only the inputs go to shared memory. A warp takes 16 rows straight into its registers, as A. The order
+ * of a dot product's terms is free, so lane 4 g + t takes chunk t of every four, of row g and of input g:
+ * whole chunks are loaded, and no ldmatrix is needed. The bound is reading the rows. */
+
+constexpr int THIN_INPUTS = 32;  // that a warp multiplies at once
+
+// The chunks from one input to the next in shared memory. Two inputs are read at once, four chunks of each,
+// and this keeps them in different banks.
+static __host__ __device__ int thin_stride(int cols) { return CEIL_DIV(cols, 64) * 8 + 4; }
+
+static int thin_bytes(int n_inputs, int cols) { return CEIL_DIV(n_inputs, 8) * 8 * thin_stride(cols) * 16; }
+
+// Puts n inputs in shared memory, as f16. Input i begins at number first + i * step of `in`. Zeros pad them
+// to a multiple of 8 inputs, and of 32 columns.
+DEVICE void stage_inputs(uint4 *tile, Rows in, size_t first, int step, int n, int cols) {
+    int fours = CEIL_DIV(cols, 32) * 8;
+    for (int i = thread(); i < CEIL_DIV(n, 8) * 8 * fours; i += BLOCK) {
+        int input = i / fours;
+        int four = i % fours;
+        size_t from = (first + (size_t)input * step) / 4 + four;
+
+        uint2 halves = {};
+        if (input < n && 4 * four < cols)
+            halves =
+                in.type == F32 ? narrow(((const float4 *)in.data)[from]) : ((const uint2 *)in.data)[from];
+        ((uint2 *)(tile + input * thin_stride(cols)))[four] = halves;
+    }
+    __syncthreads();
+}
+
+// sums (16 rows, n inputs) += the rows times the inputs, as fragments of eight inputs each.        rows (16,
+// cols)
+DEVICE void multiply_thin(float4 (&sums)[THIN_INPUTS / 8], const uint16_t *rows, const uint4 *inputs, int n,
+                          int cols) {
+    int g = lane() / 4;
+    int chunks = cols / 8;
+    const uint4 *upper = (const uint4 *)rows + g * chunks;
+    const uint4 *lower = upper + 8 * chunks;
+
+#pragma unroll 4  // so that eight loads are under way at once
+    for (int first = 0; first < chunks; first += 4) {
+        int chunk = first + lane() % 4;
+        uint4 top = chunk < chunks ? upper[chunk] : uint4();
+        uint4 bottom = chunk < chunks ? lower[chunk] : uint4();
+
+        // A chunk in each lane is two mmas deep.
+        UNROLLED for (int i = 0; i < THIN_INPUTS / 8; i++) {
+            if (8 * i >= n) break;
+            uint4 b = inputs[(8 * i + g) * thin_stride(cols) + chunk];
+            mma(sums[i], make_uint4(top.x, bottom.x, top.y, bottom.y), b.x, b.y);
+            mma(sums[i], make_uint4(top.z, bottom.z, top.w, bottom.w), b.z, b.w);
+        }
+    }
+}
+
+// out[t][h][r] = W[h][r] . in[t][h]        W (H, rows, cols) f16. A head of `out` or `in` may be longer
+//
+// The grid is (tiles of 32 tokens, tiles of 128 rows, heads), and each warp has 16 rows.
+static __global__ void __launch_bounds__(BLOCK) matmul_heads(Rows out, Rows in, Matrix w) {
+    begin_kernel();
+    int heads = (int)gridDim.z;
+    int head = (int)blockIdx.z;
+    int rows = w.rows / heads;
+    int first_row = ((int)blockIdx.y * (BLOCK / 32) + warp()) * 16;
+    int first_token = (int)blockIdx.x * THIN_INPUTS;
+    int n_tokens = min(out.count - first_token, THIN_INPUTS);
+
+    uint4 *inputs = (uint4 *)shared_memory();
+    size_t start = (size_t)first_token * in.width + head * (in.width / heads);
+    stage_inputs(inputs, in, start, in.width, n_tokens, w.cols);
+    if (first_row >= rows) return;
+
+    float4 sums[THIN_INPUTS / 8] = {};
+    const uint16_t *weights = (const uint16_t *)w.data + (size_t)(head * rows + first_row) * w.cols;
+    multiply_thin(sums, weights, inputs, n_tokens, w.cols);
+
+    // Of each fragment, a lane has two tokens in rows g and g + 8. The whole matrix has one scale.
+    float unit = scales_of_row(w, 0)->own;
+    auto store = [&](int token, int row, float sum) {
+        if (token >= n_tokens) return;
+        int column = head * (out.width / heads) + first_row + row;
+        if (out.type == F32) row_of<float>(out, first_token + token)[column] = unit * sum;
+        if (out.type == F16) row_of<__half>(out, first_token + token)[column] = narrow(unit * sum);
+    };
+    UNROLLED for (int i = 0; i < THIN_INPUTS / 8; i++) {
+        int token = 8 * i + lane() % 4 * 2;
+        store(token, lane() / 4, sums[i].x);
+        store(token + 1, lane() / 4, sums[i].y);
+        store(token, lane() / 4 + 8, sums[i].z);
+        store(token + 1, lane() / 4 + 8, sums[i].w);
+    }
+}
+
+static void gpu_matmul_heads(Backend *b, Rows out, Rows in, const Matrix *w, int heads) {
+    Gpu *g = (Gpu *)b;
+    if (w->type != F16) {
+        error_set(&g->fault, "on a GPU the matrices of latent attention's heads must be floats");
+        return;
+    }
+    dim3 grid(CEIL_DIV(out.count, THIN_INPUTS), CEIL_DIV(w->rows / heads, 16 * BLOCK / 32), heads);
+    launch(g, matmul_heads, grid, BLOCK, thin_bytes(MIN(out.count, THIN_INPUTS), w->cols), out, in, *w);
+}
+
+struct LatentArgs {  // of the kernels that fill the two caches
+    Latent w;
+    GpuBatch batch;
+    int n_tokens;
+
+    MEMBER const float *rotation(int t) const {
+        return rotation_of(batch, n_tokens, t, w.rope_offset, w.rotated);
+    }
+
+    // These caches have no heads. A position is one row, of (pages, PAGE_TOKENS, width).
+    MEMBER uint16_t *cached_row(uint16_t *cache, int width, int t, int position) const {
+        size_t page = batch.spans[batch.tokens[t].span].pages[position / PAGE_TOKENS];
+        return cache + (page * PAGE_TOKENS + position % PAGE_TOKENS) * width;
+    }
+};
+
+static LatentArgs latent_args(const Gpu *g, const Latent *w) {
+    Latent layer = *w;
+    Indexer &indexer = layer.indexer;
+    for (Linear *linear :
+         {&layer.q_down, &layer.q_up, &layer.kv_down, &layer.out, &indexer.q, &indexer.key_and_weights})
+        drop_packings(linear);
+    return {.w = layer, .batch = g->sent, .n_tokens = g->batch->n_tokens};
+}
+
+// RoPE by one warp, on at most 64 channels. Lane i has both channels of pair i, so `to` may be `from`.
+DEVICE void rotate_pairs(float *to, const float *from, const float *rotation, int rotated, bool neighbours) {
+    int pairs = rotated / 2;
+    if (lane() < pairs) {
+        int first = neighbours ? 2 * lane() : lane();
+        int second = neighbours ? 2 * lane() + 1 : pairs + lane();
+        float cosine = rotation[lane()];
+        float sine = rotation[pairs + lane()];
+        float x = from[first];
+        float y = from[second];
+        to[first] = x * cosine - y * sine;
+        to[second] = y * cosine + x * sine;
+    }
+    __syncwarp();
+}
+
+// A warp loads a head, of which each lane takes every 32nd channel.
+template <int N>
+DEVICE void load_head(float (&x)[N], const float *head, int D) {
+    UNROLLED for (int j = 0; j < N; j++) x[j] = lane() + 32 * j < D ? head[lane() + 32 * j] : 0;
+}
+
+// Turns the end of each query into that of `absorbed`, and appends the token's row to the latent cache.
+//
+// One warp for each head of each token, and one more for its latent. The bound is latency.
+static __global__ void store_latent(Rows absorbed, Rows q, Rows kv, const __grid_constant__ LatentArgs args) {
+    begin_kernel();
+    const Latent &w = args.w;
+    int t = (int)blockIdx.x;
+    int head = (int)blockIdx.y * (BLOCK / 32) + warp();
+    int R = w.rank;
+    int r = w.rotated;
+
+    // An absorbed query has K'q already. Its last r channels are the query's own, turned.
+    if (head < w.heads) {
+        const float *end = row_of<float>(q, t) + head * (w.plain_size + r) + w.plain_size;
+        rotate_pairs(row_of<float>(absorbed, t) + head * (R + r) + R, end, args.rotation(t), r, w.neighbours);
+    }
+    if (head != w.heads) return;
+
+    // Norm the latent, and turn the r channels that follow it.
+    float *row = row_of<float>(kv, t);
+    float latent[WIDE_HEAD / 32], turned[MOST_ROTATED / 32];
+    load_head(latent, row, R);
+    norm_head(latent, w.kv_norm, R);
+    rotate_pairs(row + R, row + R, args.rotation(t), r, w.neighbours);
+    load_head(turned, row + R, r);
+
+    // As in rotate_and_store, a NaN moves out of the value, to where it is only a key.
+    if (any_nan(latent)) {
+        turned[0] = NAN;
+        UNROLLED for (int j = 0; j < WIDE_HEAD / 32; j++) latent[j] = 0;
+    }
+
+    uint16_t *cached = args.cached_row(w.cache, R + r, t, args.batch.tokens[t].position);
+    store_f16((char *)cached, 0, latent, R);
+    store_f16((char *)(cached + R), 0, turned, r);
+}
+
+static void gpu_store_latent(Backend *b, Rows absorbed, Rows q, Rows kv, const Latent *w) {
+    Gpu *g = (Gpu *)b;
+    dim3 grid(kv.count, CEIL_DIV(w->heads + 1, BLOCK / 32));
+    launch(g, store_latent, grid, BLOCK, 0, absorbed, q, kv, latent_args(g, w));
+}
+
+static FlashPlan plan_of(const Latent *w) {
+    return {.heads = w->heads,
+            .kv_heads = 1,
+            .window = 0,
+            .wide = true,
+            .top_k = w->indexer.top_k,
+            .tasks = NULL};
+}
+
+// With its queries absorbed, latent attention is grouped-query attention with a single group.
+static void gpu_attend_latent(Backend *b, Rows out, Rows absorbed, const int *positions, const Latent *w) {
+    Gpu *g = (Gpu *)b;
+    const FlashPlan *plan = require_plan(g, plan_of(w));
+    if (!plan) return;
+
+    AttentionArgs args = {};
+    args.qkv = absorbed;
+    args.w.heads = w->heads;
+    args.w.kv_heads = 1;
+    args.w.head_size = w->rank;
+    args.w.rotated = w->rotated;
+    args.w.scale = w->scale;
+    args.w.keys = w->cache;
+    args.query_stride = latent_width(w);
+    args.page_bytes = PAGE_TOKENS * latent_width(w) * (int)sizeof *w->cache;
+    args.batch = g->sent;
+    run_wide<OF_LATENTS>(g, out, args, plan, positions);
+}
+
+// ---- 13. The indexer --------------------------------------------------------
+/* It lists, for each token, the top k positions of its past. The host never sees them, so a step stays one
+ * CUDA graph. It takes three kernels:
+ *
+ *     store_index_key     turns the queries, and appends the token's key to the indexer's cache
+ *     score_positions     score[p] = the sum, over its heads j, of weight[j] max(0, q[j] . key[p])
+ *     select_positions    finds the k-th best score without sorting, and lists all that reach it
+ *
+ * A prompt's scores could fill gigabytes. So the last two take the tokens in rounds, with one for each SM. A
+ * token with no more than k positions reads them all, and needs no scores. */
+
+constexpr int MOST_INDEX_HEADS = 128;
+
+// One warp for each head of q of each token, and one more for its key. The bound is latency.
+static __global__ void store_index_key(Rows q, Rows k, const __grid_constant__ LatentArgs args) {
+    constexpr int N = NARROW_HEAD / 32;
+    begin_kernel();
+    const Indexer &w = args.w.indexer;
+    int t = (int)blockIdx.x;
+    int head = (int)blockIdx.y * (BLOCK / 32) + warp();
+    int Di = w.head_size;
+
+    // The queries are turned where they lie.
+    if (head < w.heads) {
+        float *query = row_of<float>(q, t) + head * Di;
+        rotate_pairs(query, query, args.rotation(t), args.w.rotated, w.neighbours);
+    }
+    if (head != w.heads) return;
+
+    // The key has a LayerNorm: the RMSNorm of what is left when its mean is taken away...
+    float *key = row_of<float>(k, t);
+    float x[N];
+    load_head(x, key, Di);
+    float sum = 0;
+    UNROLLED for (int j = 0; j < N; j++) sum += x[j];
+    float mean = lanes_sum(sum) / (float)Di;
+    UNROLLED for (int j = 0; j < N; j++) x[j] -= lane() + 32 * j < Di ? mean : 0;
+    norm_head(x, {.weight = w.k_weight, .epsilon = 1e-6f}, Di);
+
+    // ...plus a bias. It goes back to memory, where each channel can find its partner.
+    UNROLLED for (int j = 0; j < N; j++) {
+        int i = lane() + 32 * j;
+        if (i < Di) key[i] = x[j] + w.k_bias[i];
+    }
+    __syncwarp();
+
+    // Turn it, and append it to the cache.
+    rotate_pairs(key, key, args.rotation(t), args.w.rotated, w.neighbours);
+    load_head(x, key, Di);
+    store_f16((char *)args.cached_row(w.keys, Di, t, args.batch.tokens[t].position), 0, x, Di);
+}
+
+// One warp scores 16 keys. Lanes 4 g to 4 g + 3 get the scores of keys g and g + 8.
+DEVICE float2 score_keys(const uint16_t *keys, const uint4 *queries, const float *weights, const Indexer &w) {
+    float2 score = {};
+    for (int first = 0; first < w.heads; first += THIN_INPUTS) {
+        float4 dots[THIN_INPUTS / 8] = {};
+        multiply_thin(dots, keys, queries + first * thin_stride(w.head_size), w.heads - first, w.head_size);
+
+        // Of each fragment, a lane has two heads.
+        UNROLLED for (int i = 0; i < THIN_INPUTS / 8; i++) {
+            int head = first + 8 * i + lane() % 4 * 2;
+            float even = head < w.heads ? weights[head] : 0;
+            float odd = head + 1 < w.heads ? weights[head + 1] : 0;
+            score.x += even * fmaxf(dots[i].x, 0) + odd * fmaxf(dots[i].y, 0);
+            score.y += even * fmaxf(dots[i].z, 0) + odd * fmaxf(dots[i].w, 0);
+        }
+    }
+    return make_float2(lanes_sum<4>(score.x), lanes_sum<4>(score.y));
+}
+
+// scores[i] = those of token first_token + i, for each position up to its own.
+//
+// The grid is (tokens, blocks for each). It cannot grow with the past, so a token's warps take 16 positions
+// each, in turn, until there are none left. In decoding the bound is reading the keys.
+static __global__ void __launch_bounds__(BLOCK)
+    score_positions(Rows scores, Rows q, Rows k, int first_token, const __grid_constant__ LatentArgs args) {
+    begin_kernel();
+    const Indexer &w = args.w.indexer;
+    int t = first_token + (int)blockIdx.x;
+    int n = args.batch.tokens[t].position + 1;
+    int block_begin = (int)blockIdx.y * (BLOCK / 32) * 16;
+    if (n <= w.top_k || block_begin >= n) return;
+
+    uint4 *queries = (uint4 *)shared_memory();
+    stage_inputs(queries, q, (size_t)t * q.width, w.head_size, w.heads, w.head_size);
+    const float *weights = row_of<float>(k, t) + w.head_size;  // (Hi)
+    float *own = row_of<float>(scores, (int)blockIdx.x);
+
+    // After the last position a page holds stale keys, whose scores are dropped.
+    for (int first = block_begin + 16 * warp(); first < n; first += (int)gridDim.y * (BLOCK / 32) * 16) {
+        float2 score = score_keys(args.cached_row(w.keys, w.head_size, t, first), queries, weights, w);
+        int position = first + lane() / 4;
+        if (lane() % 4 == 0 && position < n) own[position] = score.x;
+        if (lane() % 4 == 0 && position + 8 < n) own[position + 8] = score.y;
+    }
+}
+
+constexpr int SELECT_THREADS = 1024;
+constexpr int DIGITS = 256;  // a Rank is taken a byte at a time
+
+struct Selection {  // a block's shared memory
+    int counts[DIGITS];
+    Rank bar;    // its digits so far, and then zeros
+    int wanted;  // of the entries that begin with those digits
+    bool found;  // all of those are wanted
+    int by_thread[SELECT_THREADS], by_warp[SELECT_THREADS / 32];
+};
+
+// A radix select: finds the bar that exactly k of n scores' ranks reach, digit by digit from the top. Each
+// round counts, by their next digit, the entries that agree with the bar so far. Ranks differ even where
+// scores are equal, so eight rounds always settle it, and three usually do.
+DEVICE Rank find_bar(Selection &s, const float *scores, int n, int k) {
+    Rank bar = 0;
+    int wanted = k;
+    for (int shift = 56;; shift -= 8) {
+        if (thread() < DIGITS) s.counts[thread()] = 0;
+        __syncthreads();
+
+#pragma unroll 8  // so that eight loads are under way at once
+        for (int i = thread(); i < n; i += SELECT_THREADS) {
+            Rank digit = (rank_of(scores[i], i) ^ bar) >> shift;  // and above it, where the two disagree
+            if (digit < DIGITS) atomicAdd(&s.counts[digit], 1);
+        }
+        __syncthreads();
+
+        // Thread d looks at the digit d. It is the bar's if the last of the wanted entries has it.
+        if (thread() < DIGITS) {
+            int above = 0;
+            for (int digit = thread() + 1; digit < DIGITS; digit++) above += s.counts[digit];
+            if (above < wanted && wanted <= above + s.counts[thread()]) {
+                s.bar = bar | (Rank)thread() << shift;
+                s.wanted = wanted - above;
+                s.found = s.wanted == s.counts[thread()];
+            }
+        }
+        __syncthreads();
+
+        bar = s.bar;
+        wanted = s.wanted;
+        if (s.found) return bar;
+    }
+}
+
+// An exclusive prefix sum: the total of `count` over all of the block's threads before this one.
+DEVICE int total_before(Selection &s, int count) {
+    int in_warp = (int)lanes_sum((float)count);
+    s.by_thread[thread()] = count;
+    if (lane() == 0) s.by_warp[warp()] = in_warp;
+    __syncthreads();
+
+    int total = 0;
+    for (int i = 0; i < warp(); i++) total += s.by_warp[i];
+    for (int i = 32 * warp(); i < thread(); i++) total += s.by_thread[i];
+    return total;
+}
+
+// positions[first_token + i] = the top k of scores[i]        positions (T, top_k)
+//
+// One block for each token. The scores are still in the card's cache, so the bound is one SM's loads.
+static __global__ void __launch_bounds__(SELECT_THREADS, 1)
+    select_positions(int *positions, Rows scores, int first_token, int top_k, GpuBatch batch) {
+    begin_kernel();
+    int t = first_token + (int)blockIdx.x;
+    int n = batch.tokens[t].position + 1;
+    int *list = positions + (size_t)t * top_k;
+    if (n <= top_k) {
+        for (int i = thread(); i < n; i += SELECT_THREADS) list[i] = i;
+        return;
+    }
+
+    Selection &s = *(Selection *)shared_memory();
+    const float *own = row_of<float>(scores, (int)blockIdx.x);
+    Rank bar = find_bar(s, own, n, top_k);
+
+    // Attention's last bits depend on the list's order, so timing must not choose it. Each thread counts its
+    // own winners, and puts them after those of the threads before it.
+    int count = 0;
+    for (int i = thread(); i < n; i += SELECT_THREADS) count += rank_of(own[i], i) >= bar ? 1 : 0;
+    int place = total_before(s, count);
+    for (int i = thread(); i < n; i += SELECT_THREADS) {
+        if (rank_of(own[i], i) >= bar) list[place++] = i;
+    }
+}
+
+static void gpu_choose_positions(Backend *b, int *positions, Rows q, Rows k, const Latent *w) {
+    Gpu *g = (Gpu *)b;
+    if (!require_plan(g, plan_of(w))) return;
+    const Indexer *indexer = &w->indexer;
+    LatentArgs args = latent_args(g, w);
+    launch(g, store_index_key, dim3(q.count, CEIL_DIV(indexer->heads + 1, BLOCK / 32)), BLOCK, 0, q, k, args);
+
+    Rows scores = g->index_scores;
+    for (int first = 0; first < q.count; first += scores.count) {
+        int n_tokens = MIN(scores.count, q.count - first);
+        dim3 grid(n_tokens, CEIL_DIV(4 * g->sms, n_tokens));  // four blocks for each SM
+        launch(g, score_positions, grid, BLOCK, thin_bytes(indexer->heads, indexer->head_size), scores, q, k,
+               first, args);
+        launch(g, select_positions, n_tokens, SELECT_THREADS, sizeof(Selection), positions, scores, first,
+               indexer->top_k, g->sent);
+    }
+}
+
+// ---- 14. Summaries ----------------------------------------------------------
 /* A row of logits is up to a megabyte, and the sampler seldom needs more than its best 64 and the softmax's
  * sum, at the temperature 1 and at its own. So only those cross to the host.
  *
@@ -3153,12 +4166,6 @@ struct Ranking {                                               // a block's shar
     int n_contenders;
     float by_warp[2][32];  // for block_sum, of both totals
 };
-
-DEVICE int count_above(const Rank *ranks, int n, Rank rank) {
-    int count = 0;
-    for (int i = 0; i < n; i++) count += ranks[i] > rank ? 1 : 0;
-    return count;
-}
 
 // Leaves the best of rank_at(0) to rank_at(n - 1) in r.best.
 template <class RankAt>
@@ -3261,7 +4268,7 @@ static void gpu_summarize(Backend *b, Rows logits) {
            g->scratch);
 }
 
-// ---- 12. Steps --------------------------------------------------------------
+// ---- 15. Steps --------------------------------------------------------------
 /* A step is several hundred kernels, and launching them one by one can take longer than running them. A CUDA
  * graph records the launches once and replays them all. It also freezes their arguments. So whatever changes
  * from step to step travels in one buffer, at places fixed by the counts of tokens, spans and outputs:
@@ -3430,23 +4437,40 @@ static bool gpu_run(Backend *b, Summary *out, const Batch *batch, void (*pass)(v
     return true;
 }
 
-// ---- 13. Opening ------------------------------------------------------------
+// ---- 16. Opening ------------------------------------------------------------
 
 // Refuses a size that the kernels cannot take, by its name in config.json.
 static bool kernels_suit(const Workload *work, const Layer *w, Error *error) {
+    constexpr int WIDEST_NORM = 4 * NORM_LOADS * NORM_THREADS;
+
+    // Only Gemma 4's heads differ from layer to layer, and it has another name for those without a window.
+    bool is_global = false;
+    for (int i = 0; i < work->n_layers && !w->attention.window; i++) {
+        const Attention *other = &work->layers[i].attention;
+        if (other->window && other->head_size != w->attention.head_size) is_global = true;
+    }
+
     const struct {
         const char *name;
         int size, multiple, most;
     } rules[] = {
-        {"hidden_size", work->hidden_size, 16, 4 * NORM_LOADS * NORM_THREADS},
+        {"hidden_size", work->hidden_size, 16, WIDEST_NORM},
         {"intermediate_size", w->mlp.intermediate_size, 16, 1 << 20},
         {"vocab_size", work->vocab_size, 1, MOST_SLICES * SLICE},
-        {"head_dim", w->attention.head_size, 16, LARGEST_HEAD},
+        {is_global ? "global_head_dim" : "head_dim", w->attention.head_size, 16, WIDE_HEAD},
         {"num_experts_per_tok", w->experts.router.top_k, 1, 31},
         {"moe_intermediate_size", w->experts.intermediate_size, 16, 1 << 20},
         {"shared_expert_intermediate_size", w->experts.shared_size, 16, 1 << 20},
         {"linear_key_head_dim", w->delta_net.key_size, 4, DELTA_SIZE},
         {"linear_value_head_dim", w->delta_net.value_size, 16, DELTA_SIZE},
+        {"hidden_size_per_layer_input", w->input.size, 16, WIDEST_NORM},
+        {"q_lora_rank", w->latent.q_rank, 16, WIDEST_NORM},
+        {"kv_lora_rank", w->latent.rank, 16, WIDE_HEAD},
+        {"qk_nope_head_dim", w->latent.plain_size, 16, WIDE_HEAD},
+        {"qk_rope_head_dim", w->latent.rotated, 8, MOST_ROTATED},
+        {"v_head_dim", w->latent.value_size, 16, WIDE_HEAD},
+        {"index_head_dim", w->latent.indexer.head_size, 16, NARROW_HEAD},
+        {"index_n_heads", w->latent.indexer.heads, 1, MOST_INDEX_HEADS},
     };
 
     for (auto rule : rules) {
@@ -3466,9 +4490,11 @@ static bool admit_layers(Gpu *g, const Workload *work, Error *error) {
         if (!kernels_suit(work, &work->layers[i], error)) return false;
 
         const Attention *w = &work->layers[i].attention;
-        FlashPlan plan = {.heads = w->heads, .kv_heads = w->kv_heads, .window = w->window, .tasks = NULL};
-        if (w->heads && !plan_for(g, w)) g->plans.push_back(plan);
+        const Latent *latent = &work->layers[i].latent;
+        FlashPlan plan = latent->heads ? plan_of(latent) : plan_of(w);
+        if (plan.heads && !find_plan(g, plan)) g->plans.push_back(plan);
         g->rotated = MAX(g->rotated, w->rope_offset + w->rotated);
+        g->rotated = MAX(g->rotated, latent->rope_offset + latent->rotated);
     }
     return true;
 }
@@ -3532,9 +4558,12 @@ static size_t plan_scratch(Gpu *g, const Workload *work) {
     // Attention needs one for each block whose task was cut.
     for (int i = 0; i < work->n_layers; i++) {
         const Attention *w = &work->layers[i].attention;
-        size_t slots = w->heads ? 2 * (size_t)extra_tasks(g, w->kv_heads) * w->kv_heads : 0;
+        const Latent *latent = &work->layers[i].latent;
+        FlashPlan plan = latent->heads ? plan_of(latent) : plan_of(w);
+        size_t slots = plan.heads ? (size_t)most_parts(g, plan) * plan.kv_heads : 0;
+        size_t part_bytes = plan.wide ? WIDE_PART * sizeof(float4) : flash_for(g, w).part_bytes;
         arrivals = MAX(arrivals, slots);
-        g->scratch_bytes = MAX(g->scratch_bytes, slots * flash_for(g, w).part_bytes);
+        g->scratch_bytes = MAX(g->scratch_bytes, slots * part_bytes);
     }
 
     // Split-K needs a tile of sums for each block that the card can run at once.
@@ -3553,6 +4582,8 @@ static int widest_input(const Workload *work) {  // of any matmul but an expert'
         cols = MAX(cols, w->mlp.intermediate_size);
         cols = MAX(cols, w->attention.heads * w->attention.head_size);
         cols = MAX(cols, w->delta_net.value_heads * w->delta_net.value_size);
+        cols = MAX(cols, w->latent.heads * w->latent.value_size);
+        cols = MAX(cols, MAX(w->latent.q_rank, w->input.size));
     }
     return cols;
 }
@@ -3603,6 +4634,25 @@ static bool make_workspace(Gpu *g, const Workload *work, Error *error) {
         g->expert_intermediate = take(choices * I * sizeof(__half));
         g->expert_out = take(choices * work->hidden_size * sizeof(float));
     }
+
+    // What layers with an input of their own need, whose matmuls read F32; and what an indexer needs.
+    bool has_indexer = false;
+    for (const Layer *w = work->layers; w < work->layers + work->n_layers; w++) {
+        if (w->input.size) g->narrowed_cols = MAX(work->hidden_size, w->input.size);
+        if (w->latent.indexer.top_k) has_indexer = true;
+    }
+    if (g->narrowed_cols) {
+        size_t T = g->limits.max_tokens;
+        g->narrowed.halves = (__half *)take(T * g->narrowed_cols * sizeof(__half));
+        g->narrowed.units = (float *)take(T * sizeof(float));
+    }
+    if (has_indexer) {
+        int tokens = MIN(g->limits.max_tokens, g->sms);
+        int positions = g->limits.max_context;
+        void *scores = take((size_t)tokens * positions * sizeof(float));
+        g->index_scores = {.data = scores, .type = F32, .count = tokens, .width = positions};
+    }
+
     if (has_fault(g)) return report_fault(g, error);
     if (full)
         return fail(error, "%s has no room for a workspace of %.1f MiB. Lower --max-num-batched-tokens",
@@ -3667,10 +4717,19 @@ Backend *cuda_open(const Workload *workload, Error *error) {
     g->attend = gpu_attend;
     g->matmul_gated = gpu_matmul_gated;
     g->summarize = gpu_summarize;
+
+    g->add_norm = gpu_add_norm;
+    g->scale = gpu_scale;
+    g->clear = gpu_clear;
+    g->gate = gpu_gate;
     g->route = gpu_route;
     g->experts = gpu_experts;
     g->convolve = gpu_convolve;
     g->delta_rule = gpu_delta_rule;
+    g->matmul_heads = gpu_matmul_heads;
+    g->store_latent = gpu_store_latent;
+    g->choose_positions = gpu_choose_positions;
+    g->attend_latent = gpu_attend_latent;
 
     if (set_up(g, workload, error)) return g;
     gpu_close(g);

@@ -52,7 +52,7 @@ static void widen_for_others(RunState *s, const Layer *w, Type input_type, int T
     widen(&s->q, F32, T, latent->heads * (latent->plain_size + latent->rotated));
     widen(&s->kv, F32, T, latent_width(latent));
     widen(&s->absorbed, F32, T, latent->heads * latent_width(latent));
-    widen(&s->gathered, F32, T, latent->heads * latent->rank);
+    widen(&s->gathered, input_type, T, latent->heads * latent->rank);
     widen(&s->heads, input_type, T, latent->heads * latent->value_size);
     widen(&s->index_q, F32, T, latent->indexer.heads * latent->indexer.head_size);
     widen(&s->index_k, F32, T, latent->indexer.head_size + latent->indexer.heads);

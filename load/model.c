@@ -53,13 +53,17 @@ static Model *start_on_best_device(const Config *c, const Options *o, Error *err
 }
 
 // A launch line that was meant for other hardware still runs, and no less exactly.
-static void warn_of_unused_options(const Model *m, const Options *o) {
+static void warn_of_unused_options(const Model *m, const Config *c, const Options *o) {
     if (o->pipeline_parallel_size > 1 && !m->info.is_gpu)
         fprintf(stderr, "ponder: warning: --pipeline-parallel-size %d is not honoured on a CPU\n",
                 o->pipeline_parallel_size);
     if (o->fp8_cache && !m->info.is_gpu)
         fputs("ponder: warning: --kv-cache-dtype fp8 is not honoured on a CPU, whose cache stays f16\n",
               stderr);
+    if (o->fp8_cache && m->info.is_gpu && c->layers[0].compressed)
+        fputs(
+            "ponder: warning: --kv-cache-dtype fp8 is not honoured with latent attention, whose cache stays f16\n",
+            stderr);
     if (o->fp8_prompts && !m->backend->fp8_prompts)
         fputs(
             "ponder: warning: --fp8-prompts is not honoured: it needs a card of sm_89 or sm_120, and a build "
@@ -112,7 +116,7 @@ static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options 
     const Config tried = config_for_trial(c, tensors, &o);
     Model *m = start_on_best_device(&tried, &o, error);
     if (!m) return NULL;
-    warn_of_unused_options(m, &o);
+    warn_of_unused_options(m, c, &o);
     bool ok = o.quantization != QUANTIZE_INT4 || quantize_to_int4(m, c, checkpoint, &o, error);
     if (ok && build_fill(m, c, tensors, &o, error)) return m;
     model_close(m);
