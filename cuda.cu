@@ -1023,7 +1023,7 @@ struct MatmulShare {      // what one block computes
     int first, n_tokens;  // among `members`
     const int *members;   // an expert's list, or NULL for all tokens in order
     int begin, end;       // its columns
-    Gating gating;
+    const Mlp *expert;    // or NULL
 
     MEMBER int out_row(int token) const { return members ? members[first + token] : first + token; }
 };
@@ -1037,7 +1037,7 @@ DEVICE bool find_share(MatmulShare &share, const MatmulArgs &args) {
     share.first = (int)blockIdx.x * S::TOKENS;
     share.members = NULL;
     share.out_column = 0;
-    share.gating = args.gating;
+    share.expert = NULL;
 
     // With experts it chooses a group from the lists that `route` made, and so an expert (part 8).
     if (args.mlps) {
@@ -1048,7 +1048,7 @@ DEVICE bool find_share(MatmulShare &share, const MatmulArgs &args) {
         w = args.epilogue == GATE ? &args.mlps[expert].gate_up : &args.mlps[expert].down;
         share.first = group.y;
         share.members = args.lists.members + expert * args.lists.room;
-        share.gating = gating_of(args.mlps[expert]);
+        share.expert = &args.mlps[expert];
         count = args.lists.counts[expert];
     }
 
@@ -1319,7 +1319,8 @@ DEVICE void put(float *to, float value, Epilogue epilogue) {
 template <class S>
 DEVICE void store_sums(const typename S::Sums &sums, float unit, const MatmulArgs &args,
                        const MatmulShare &share) {
-    // Load all the biases before the first store.
+    // Load the activation and all the biases before the first store.
+    Gating gating = share.expert ? gating_of(*share.expert) : args.gating;
     int rows = share.w[0]->rows;
     float bias[S::M][2];
     UNROLLED for (int i = 0; i < 2 * S::M; i++) {
@@ -1346,7 +1347,7 @@ DEVICE void store_sums(const typename S::Sums &sums, float unit, const MatmulArg
 
             // In an MLP, y0 is the gate and y1 is up. Their product is the next matmul's input, and so f16.
             if (args.epilogue == GATE) {
-                float product = share.gating.product(y0, y1);
+                float product = gating.product(y0, y1);
                 if (row0 < rows) ((__half *)args.out.data)[start + row0] = narrow(product / GATED_UNIT);
             } else {
                 if (row0 < rows) put((float *)args.out.data + start + row0, y0, args.epilogue);

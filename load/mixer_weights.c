@@ -26,6 +26,10 @@ static void load_keys_and_values(Loader *l, Attention *w) {
     if (c->qk_norm) w->k_norm = loader_norm(l, "self_attn.k_norm", D);
     if (c->family->qk_to_unit) w->k_norm = loader_constant_norm(l, D, 1);
     if (c->family->two_attentions) w->v_norm = loader_constant_norm(l, D, 1);
+
+    // Gemma 4 leaves the scores' scale to this norm. Made-up weights near 1 would make each softmax all or
+    // nothing, and then no two devices would agree.
+    if (c->family->two_attentions && !l->tensors) w->k_norm = loader_constant_norm(l, D, 1 / sqrtf(D));
 }
 
 void weights_attention(Loader *l, Attention *w) {

@@ -10,10 +10,17 @@ enum { TRIAL_LAYERS = 8, TRIAL_VOCAB = 256, TRIAL_PAGES = 12, LONGEST_STEP = 300
 static const int step_sizes[] = {36, 12, 24, LONGEST_STEP, 1, 1};
 enum { TRIAL_STEPS = COUNT(step_sizes) };
 
+// An indexer has a choice to make only after the long step, where one position more or less matters little.
+enum { TRIAL_TOP_K = 320 };
+
+static bool same_cache(const Attention *a, const Attention *b) {
+    return a->head_size == b->head_size && a->window == b->window;
+}
+
 static bool same_kernels(const Layer *a, const Layer *b) {
     return a->recurrent == b->recurrent && a->sparse == b->sparse &&
-           a->attention.head_size == b->attention.head_size && a->attention.rotated == b->attention.rotated &&
-           a->attention.window == b->attention.window;
+           same_cache(&a->attention, &b->attention) && a->attention.rotated == b->attention.rotated &&
+           !a->attention.borrows == !b->attention.borrows;
 }
 
 // Heads keep their size, but there is only one group of them. Every expert is chosen, so no tie can matter.
@@ -24,13 +31,11 @@ static Layer shrink_layer(Layer w) {
     } else if (w.compressed) {
         w.latent.heads = MIN(w.latent.heads, 20);
         w.latent.q_rank = MIN(w.latent.q_rank, 128);
-        w.latent.indexer.top_k =
-            w.latent.indexer.top_k ? TRIAL_PAGES * PAGE_TOKENS : 0;  // all, as for experts
+        if (w.latent.indexer.top_k) w.latent.indexer.top_k = TRIAL_TOP_K;
         w.latent.indexer.reuses = false;
     } else {
         w.attention.heads /= w.attention.kv_heads;
         w.attention.kv_heads = 1;
-        w.attention.borrows = 0;
     }
 
     if (w.sparse) {
@@ -64,6 +69,13 @@ static Config make_miniature(const Config *real, Layer layers[TRIAL_LAYERS]) {
     last.experts = (Experts){0};
     layers[n] = shrink_layer(last);
     c.n_layers = n + 1;
+
+    // A layer that borrows a cache takes the first of its kind, which is never a borrower's.
+    for (int i = 0; i < c.n_layers; i++) {
+        int lender = 0;
+        while (!same_cache(&layers[lender].attention, &layers[i].attention)) lender++;
+        if (layers[i].attention.borrows) layers[i].attention.borrows = i - lender;
+    }
     return c;
 }
 
@@ -139,8 +151,8 @@ bool trial_passes(const Config *c, int card, int max_tokens, const Options *real
     if (!run_trial(expected, &miniature, cpu, &options, error)) return false;
 
     // They differ more where only one of them rounds: the CPU, the inputs of packed weights to int8; the
-    // card, activations or keys to FP8.
-    double tolerance = c->scheme.bits ? 0.06 : 0.02;
+    // card, activations or keys to FP8. And a near tie for an indexer's last place may go either way.
+    double tolerance = c->scheme.bits || layers[0].latent.indexer.top_k ? 0.06 : 0.02;
     if (real->fp8_cache || real->fp8_prompts) tolerance = 0.15;
     for (int step = 0; step < TRIAL_STEPS; step++) {
         double difference = relative_difference(got + step * TRIAL_VOCAB, expected + step * TRIAL_VOCAB);

@@ -19,6 +19,8 @@ from write_gguf import Type, as_it_is, convert, write_file
 
 EMULATED, MEASURE = ROOT / "build" / "ponder-emulated", ROOT / "build" / "emulated" / "measure"
 SEEDED = [name for name, case in CASES.items() if not case.gap]
+# An indexer's choice is all or nothing, and in these two it is so close that 16-bit inputs may change it.
+INDEXED = ["families/deepseek_v32-fp8", "families/glm_moe_dsa"]
 SMALL_CARD = os.environ | {"PONDER_EMULATOR_MB": "160"}
 
 pytestmark = [
@@ -34,6 +36,11 @@ def serve(folder, *flags, cache=("--kv-cache-memory-bytes", "12M")):
     return server
 
 
+def prompt_logprobs(server):
+    reply = server.post("/v1/completions", prompt=list(TEXT[:40]), max_tokens=0, echo=True, logprobs=0)
+    return np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+
 def run(folder, *flags, binary=EMULATED, **settings):
     command = [binary, "run", folder, "hi", "--max-tokens", 4, "--temperature", 0, *flags]
     done = subprocess.run(list(map(str, command)), env=SMALL_CARD | settings, capture_output=True, timeout=600)
@@ -41,14 +48,23 @@ def run(folder, *flags, binary=EMULATED, **settings):
 
 
 @needs_shared
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", [name for name in GOLDEN if name not in INDEXED])
 def test_golden_checkpoint_gives_transformers_logprobs_and_tokens(name):
     with serve(SHARED / "golden" / name) as server:
         check_logprobs(server, SHARED / "golden" / name, largest=0.1, rms=0.02)
 
 
 @needs_shared
-@pytest.mark.parametrize("name", GOLDEN)
+@pytest.mark.parametrize("name", INDEXED)
+def test_golden_indexer_that_keeps_every_position_agrees_with_the_cpu(name):
+    folder, flags = SHARED / "golden" / name, ("--hf-overrides", '{"index_topk": 2048}')
+    with serve(folder, *flags) as server:
+        got = prompt_logprobs(server)
+    assert np.abs(got - logprobs(folder, "--device", "cpu", *flags)[:39]).max() < 0.03
+
+
+@needs_shared
+@pytest.mark.parametrize("name", [name for name in GOLDEN if not name.startswith("families/")])
 def test_golden_checkpoint_gives_the_same_on_two_cards(name):
     with serve(SHARED / "golden" / name, "--pipeline-parallel-size", 2) as server:
         assert "on 2 cards" in server.log
@@ -63,6 +79,29 @@ def test_two_cards_give_the_bits_of_one(models, name, flags):
             return [server.post("/v1/completions", **asked)["choices"][0] for _ in ("cold", "cached")]
 
     assert reply(*flags, "--pipeline-parallel-size", 2) == reply(*flags)
+
+
+# An even share would part a layer from the cache that it borrows, or from the choice that it reuses.
+BORROWERS = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 0}
+BORROWERS |= {"layer_types": ["sliding_attention"] + ["full_attention"] * 3}
+REUSERS = {"num_hidden_layers": 4, "indexer_types": ["full", "full", "shared", "shared"], "index_topk": 3}
+
+
+@pytest.mark.parametrize(("name", "changes"), [("gemma4-e", BORROWERS), ("glm_moe_dsa", REUSERS)])
+def test_two_cards_keep_together_the_layers_that_share_more_than_the_residual(models, name, changes):
+    flags = ("--device", "cuda", "--load-format", "dummy", "--hf-overrides", json.dumps(changes), "-b", 16, "-c", 64)
+    status, reply, lines = run(models / name, *flags, "--pipeline-parallel-size", 2)
+    assert status == 0 and reply == run(models / name, *flags)[1], lines
+
+    # As they are published, these two have no layer at which a card could begin.
+    status, _, (line,) = run(models / name, "--device", "cuda", "-b", 8, "--pipeline-parallel-size", 2)
+    assert status == 1 and "cannot be cut for so many cards" in line
+
+
+def test_an_fp8_cache_says_that_latents_stay_f16(models):
+    flags = ("--device", "cuda", "-b", 8, "-c", 64, "--kv-cache-dtype", "fp8")
+    status, _, (line,) = run(models / "glm4_moe_lite", *flags)
+    assert status == 0 and "--kv-cache-dtype fp8 is not honoured with latent attention" in line
 
 
 # Six layers of 12 MiB. A card's workspace takes about 35 MiB.
@@ -123,8 +162,7 @@ def test_a_gguf_runs_as_the_floats_that_the_package_decodes(tmp_path, name):
 
     wanted = logprobs(write_file(tmp_path / "floats.gguf", keys, tensors, floats), "--device", "cpu")
     with serve(write_file(tmp_path / "packed.gguf", keys, tensors, packed)) as server:
-        reply = server.post("/v1/completions", prompt=list(TEXT[:40]), max_tokens=0, echo=True, logprobs=0)
-    got = np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+        got = prompt_logprobs(server)
     assert wanted.std() > 0.3 and np.abs(got - wanted[:39]).max() < 0.03
 
 
@@ -133,8 +171,7 @@ def test_int4_gives_the_logprobs_of_the_plain_loops(models, name, tmp_path):
     folder = shutil.copytree(models / name, tmp_path / "model")
     wanted = logprobs(folder, "--device", "plain", "--quantization", "int4")
     with serve(folder, "--quantization", "int4") as server:
-        reply = server.post("/v1/completions", prompt=list(TEXT[:40]), max_tokens=0, echo=True, logprobs=0)
-    got = np.array(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
+        got = prompt_logprobs(server)
     unrounded = logprobs(folder, "--device", "plain")
     assert np.abs(got - wanted[:39]).max() < 0.03 < np.abs(got - unrounded[:39]).max()
 

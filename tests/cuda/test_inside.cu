@@ -313,6 +313,26 @@ TEST(two_blocks_of_attention_fit_in_100_kb) {
         }
 }
 
+TEST(a_sliding_layers_work_stops_growing_at_its_window) {
+    Gpu g = {};
+    g.sms = 132;
+    for (bool wide : {false, true})
+        for (int position : {1100, 200000}) {
+            Token token = {.id = 0, .position = position, .span = 0, .save = NO_SLOT};
+            Span span = {.first = 0, .count = 1, .pages = NULL, .state = NO_SLOT};
+            Batch batch = {};
+            batch.n_tokens = batch.n_spans = 1;
+            batch.tokens = &token;
+            batch.spans = &span;
+
+            int pages = 0;
+            FlashPlan plan = {
+                .heads = 8, .kv_heads = 1, .window = 1024, .wide = wide, .top_k = 0, .tasks = NULL};
+            for (const FlashTask &task : plan_tasks(&g, plan, &batch)) pages += pages_of(task);
+            CHECK(pages == 1024 / PAGE_TOKENS + 1, "%d pages are read at position %d", pages, position);
+        }
+}
+
 TEST(split_k_leaves_one_block_128_kb_to_add) {  // for a 4,096 x 4,096 matrix on an H100
     Gpu g = {};
     g.sms = 132;

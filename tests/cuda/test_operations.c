@@ -4,7 +4,7 @@
  * on the plain backend, for the right answer; on the GPU with each allocation on its own, so that a sanitizer
  * sees one byte too many; and on the GPU without graphs and overlap, for the same bits in another order.
  *
- *   1. Helpers     2. Matrices     3. Norms, summaries, experts     4. Sequences     5. Refusals */
+ *   1. Helpers    2. Matrices    3. Norms, summaries, experts    4. Sequences    5. Latents    6. Refusals */
 #include "core.h"
 #include "tests/test.h"
 
@@ -24,6 +24,7 @@ typedef struct {  // what a scenario's backend is opened for
     Layer layer, second;
     bool fp8_prompts;
     const char *sm;  // the card that the emulator is to present, unless the environment has chosen one
+    int context;     // if it is to be longer than that of LIMITS
 } Setup;
 
 static Backend *b;  // the one that a scenario drives
@@ -99,6 +100,7 @@ static Backend *open_gpu_for(Setup s) {
     Layer layers[] = {s.layer, s.second};
     Workload work = {LIMITS, s.hidden_size, s.vocab_size, COUNT(layers), .layers = layers};
     work.fp8_prompts = s.fp8_prompts;
+    work.limits.max_context = MAX(LIMITS.max_context, s.context);
 
     bool choose = s.sm && !getenv("PONDER_EMULATOR_SM");
     if (choose) setenv("PONDER_EMULATOR_SM", s.sm, 1);
@@ -174,12 +176,13 @@ static void report_error(void) {
 // clang-format off
 typedef enum {
     OF_F32, OF_F16, OF_BF16, FP8_BLOCKS, FP8_ROWS, FP8_WHOLE, N_FORMATS,
-    Q4_0 = N_FORMATS, Q4_K, Q5_1, Q6_K, Q8_0, IQ4_XS, NVFP4, AWQ, BY_64, FULLEST, ROTATED_4, ROTATED_6, END_OF_PACKED,
+    Q4_0 = N_FORMATS, Q4_K, Q5_1, Q6_K, Q8_0, IQ4_XS, NVFP4, AWQ, BY_64, MXFP4, FULLEST, ROTATED_4, ROTATED_6, END_OF_PACKED,
 } Format;
 
 static const char *const FORMAT_NAMES[END_OF_PACKED] = {
     "f32", "f16", "bf16", "fp8 in blocks", "fp8 by rows", "fp8 with one scale",
-    "Q4_0", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "AWQ", "by 64", "the fullest", "rotated 4", "rotated 6",
+    "Q4_0", "Q4_K", "Q5_1", "Q6_K", "Q8_0", "IQ4_XS", "NVFP4", "AWQ", "by 64", "MXFP4", "the fullest",
+    "rotated 4", "rotated 6",
 };
 
 static const int8_t WIDE_TABLE[16] = {-128, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 127};
@@ -197,6 +200,7 @@ static const Packing PACKINGS[END_OF_PACKED] = {
     [NVFP4]     = {.bits = 4, .table = FP4_TABLE,  .group = 16,  .span = 16,  .unit = 3e-9f},
     [AWQ]       = {.bits = 4,                      .group = 128, .span = 128, .unit = 1e12f, MINS},
     [BY_64]     = {.bits = 5, .zero = 16,          .group = 64,  .span = 128, .unit = -2, .has_steps = true},
+    [MXFP4]     = {.bits = 4, .table = FP4_TABLE,  .group = 32,  .span = 32,  .unit = 0.5f},
     [FULLEST]   = {.bits = 8, .zero = 128,         .group = 16,  .span = 16,  .unit = 1, .has_steps = true, MINS},
     [ROTATED_4] = {.bits = 4, .table = WIDE_TABLE, .group = 16,  .span = 32,  .unit = 1e-7f, .has_steps = true},
     [ROTATED_6] = {.bits = 6, .zero = 32,          .group = 256, .span = 256, .unit = 1e-7f},
@@ -568,6 +572,43 @@ static void overflow(const void *details) {
 
 TEST(an_outlier_is_clamped_not_infinite) { compare("overflow", overflow, NULL, (Setup){0}, 0); }
 
+// Rows that reach far past the end of f16, that lie below its start, of zeros, and with a NaN. Each result is
+// divided by its row's size.
+static void raw_input(const void *details) {
+    static const float sizes[] = {1, 3e7f, 1e-9f, 0, 1};
+    const MatmulCase *c = details;
+    float *in = random_floats((size_t)c->tokens * c->cols, 1);
+    for (int i = 0; i < c->tokens * c->cols; i++) in[i] *= sizes[i / c->cols % COUNT(sizes)];
+    in[5 * c->cols - 1] = NAN;
+
+    MatmulCall p = {STORED, .out = blank_rows(F32, c->tokens, c->rows[0])};
+    p.in = send_rows(F32, in, c->tokens, c->cols);
+    p.w = (Linear){1, {random_matrix(c->formats[0], c->rows[0], c->cols, false)}};
+    run(NULL, plain_batch(c->tokens), product_pass, &p);
+    keep(p.out);
+    for (int t = 0; t < c->tokens; t++) {
+        float size = sizes[t % COUNT(sizes)];
+        for (int i = 0; size && i < c->rows[0]; i++) results->items[t].values[i] /= size;
+    }
+}
+
+TEST(an_f32_input_keeps_its_range) {
+    Setup s = {1536, .layer.input.size = 256};
+    compare("a gate", raw_input, &(MatmulCase){STORED, 5, 1536, {40}, {OF_BF16}, false, false}, s, 1e-3);
+    compare("two tiles", raw_input, &(MatmulCase){STORED, 70, 256, {20}, {FP8_BLOCKS}, false, false}, s,
+            1e-3);
+    compare("rotated", raw_input, &(MatmulCase){STORED, 9, 96, {20}, {ROTATED_6}, false, false}, s, 2e-3);
+    report_error();
+}
+
+TEST(prompts_in_fp8_keep_the_range_of_such_an_input_too) {
+    if (!card_has_fp8_prompts()) return;
+    Setup s = {48, .layer.input.size = 16, .fp8_prompts = true, .sm = "89"};
+    compare("rounded", raw_input, &(MatmulCase){STORED, 257, 48, {40}, {FP8_ROWS}, false, false}, s, 0.12);
+    CHECK(worst_error > 1e-2, "nothing was rounded");
+    report_error();
+}
+
 static void embed_pass(void *context) {
     MatmulCall *p = context;
     b->embed(b, p->out, &p->w.part[0]);
@@ -625,6 +666,58 @@ static void norms(const void *details) {
 TEST(norm_picks_rows_of_any_width) {
     static const int widths[] = {16, 96, 2064, 5120, 12288};
     for (size_t i = 0; i < COUNT(widths); i++) compare("norm", norms, &widths[i], (Setup){0}, 6e-4);
+    report_error();
+}
+
+typedef struct {  // each is (T, L P), but for `gate`, which is (T, P)
+    Rows normed, added, in, scaled, capped, cleared, gate;
+    Norm whole, part;  // (L P) and (P)
+} SmallOperations;
+
+static Rows in_parts(Rows rows, int width) {
+    return (Rows){rows.data, F32, rows.count * rows.width / width, width};
+}
+
+static void small_pass(void *context) {
+    SmallOperations *s = context;
+    int P = s->gate.width;
+    b->norm(b, s->normed, s->normed, &s->whole, SAME_ROWS);
+    b->add_norm(b, s->added, s->in, &s->whole);
+    b->add_norm(b, in_parts(s->added, P), in_parts(s->normed, P), &s->part);
+    b->scale(b, s->scaled, -39.2f, 0);
+    b->scale(b, s->capped, 0.196f, 20);
+    b->clear(b, s->cleared);
+    b->gate(b, s->gate, s->added, s->added.width - P, GELU);
+    b->gate(b, s->gate, s->in, 0, SILU);
+}
+
+static Rows random_rows(int count, int width, float size) {
+    return send_rows(F32, random_floats((size_t)count * width, size), count, width);
+}
+
+static void small_operations(const void *details) {
+    enum { T = 2 };
+    int L = ((const int *)details)[0];
+    int P = ((const int *)details)[1];
+    SmallOperations s = {.cleared = blank_rows(F32, T, L * P)};
+    s.normed = random_rows(T, L * P, 0.05f);
+    s.added = random_rows(T, L * P, 1);
+    s.in = random_rows(T, L * P, 3);
+    s.scaled = random_rows(T, L * P, 1000);
+    s.capped = random_rows(T, L * P, 400);
+    s.gate = random_rows(T, P, 4);
+    s.whole = random_norm(L * P, 1e-3f);
+    s.part = random_norm(P, 0.1f);
+
+    run(NULL, plain_batch(T), small_pass, &s);
+    Rows all[] = {s.normed, s.added, s.scaled, s.capped, s.cleared, s.gate};
+    for (size_t i = 0; i < COUNT(all); i++) keep(all[i]);
+}
+
+TEST(small_operations_norm_in_place_add_scale_cap_clear_and_gate) {
+    static const int shapes[][2] = {{1, 16}, {3, 144}, {35, 256}};  // L and P. The last are Gemma 4 E2B's
+    for (size_t i = 0; i < COUNT(shapes); i++)
+        compare("small", small_operations, shapes[i], (Setup){0}, 2e-6);
     report_error();
 }
 
@@ -788,23 +881,35 @@ static void experts_pass(void *context) {
     }
 }
 
+// A router by sigmoid has biases near 34 that differ by tenths, as GLM-5's do, and gains.
+static void give_router_vectors(Router *w) {
+    if (!w->by_sigmoid) return;
+    float *biases = random_floats(w->n_experts, 0.3f);
+    for (int e = 0; e < w->n_experts; e++) biases[e] += 34;
+    w->choice_bias = send(biases, w->n_experts * sizeof *biases);
+    w->gains = send_random(w->n_experts, 2.5f);
+}
+
 static void mixture(const void *details) {
     const MatmulCase *shape = details;
     const Experts *w = &setup.layer.experts;
     int T = shape->tokens;
     int C = setup.hidden_size;
     int E = w->router.n_experts;
-    int n = n_mlps(&w->router);
+    int n = n_scores(&w->router);
 
-    Mlp *mlps = scrap(n, sizeof *mlps);
-    for (int e = 0; e < n; e++) {
+    // Experts with biases are clamped too, as gpt-oss's are, at a limit that many of their products pass.
+    Mlp *mlps = scrap(n_mlps(&w->router), sizeof *mlps);
+    for (int e = 0; e < n_mlps(&w->router); e++) {
         int I = e < E ? w->intermediate_size : w->shared_size;
         Format f = e < E ? shape->formats[0] : shape->formats[1];
-        mlps[e].activation = e % 2 ? GELU : SILU;
+        mlps[e].activation = shape->bias ? CLAMPED : e % 2 ? GELU : SILU;
+        mlps[e].limit = 1.5f;
+        mlps[e].sharpness = 1.702f;
         mlps[e].gate_up.n_parts = 2;
         mlps[e].down.n_parts = 1;
-        for (int i = 0; i < 2; i++) mlps[e].gate_up.part[i] = random_matrix(f, I, C, false);
-        mlps[e].down.part[0] = random_matrix(f, C, I, false);
+        for (int i = 0; i < 2; i++) mlps[e].gate_up.part[i] = random_matrix(f, I, C, shape->bias);
+        mlps[e].down.part[0] = random_matrix(f, C, I, shape->bias);
     }
 
     float *in = random_floats((size_t)T * C, 2);
@@ -824,7 +929,8 @@ static void mixture(const void *details) {
     m.scores[1] = send_rows(F32, random_floats((size_t)T * n, 3), T, n);
     m.choices = stale(sizeof(Candidate) * T * n_selected(&w->router));
     m.w = *w;
-    m.w.mlps = send(mlps, n * sizeof *mlps);
+    m.w.mlps = send(mlps, n_mlps(&w->router) * sizeof *mlps);
+    give_router_vectors(&m.w.router);
     run(NULL, plain_batch(T), experts_pass, &m);
     keep(m.x);
 }
@@ -865,6 +971,74 @@ TEST(packed_experts_may_be_rotated_and_unlike_the_shared_one) {
     report_error();
 }
 
+// 2,880 columns end in half a brick. They are the gate's and up's columns in one case, and down's in the
+// next.
+TEST(clamped_experts_have_biases_and_may_be_mxfp4_of_2880_columns) {
+    Router router = {.n_experts = 3, .top_k = 2, .normalize = true};
+    MatmulCase packed = {.tokens = 4, .formats = {MXFP4}, .bias = true};
+    compare("C is 2,880", mixture, &packed, (Setup){2880, .layer.experts = {router, 32, 0, NULL}}, 3e-3);
+    compare("I is 2,880", mixture, &packed, (Setup){32, .layer.experts = {router, 2880, 0, NULL}}, 3e-3);
+    MatmulCase floats = {.tokens = 20, .formats = {OF_BF16}, .bias = true};
+    compare("floats", mixture, &floats, (Setup){96, .layer.experts = {router, 160, 0, NULL}}, 2e-3);
+    report_error();
+}
+
+static Router by_sigmoid(int E, int top_k, int n_groups, int top_groups, bool normalize) {
+    return (Router){E,          top_k, normalize, .has_shared = true, .by_sigmoid = true, n_groups,
+                    top_groups, NULL,  NULL};
+}
+
+static void route_pass(void *context) {
+    Mixture *m = context;
+    b->route(b, m->choices, m->scores[0], &m->w.router);
+}
+
+// Keeps each choice's expert and weight as rows of their own. Token 1 is NaN.
+static void choices(const void *details) {
+    enum { T = 12 };
+    Mixture m = {.w = setup.layer.experts};
+    Router *w = &m.w.router;
+    give_router_vectors(w);
+    if (*(const bool *)details) w->gains = send_random(w->n_experts, 2);
+
+    float *scores = random_floats((size_t)T * n_scores(w), 3);
+    for (int e = 0; e < n_scores(w); e++) scores[n_scores(w) + e] = NAN;
+    m.scores[0] = send_rows(F32, scores, T, n_scores(w));
+    size_t count = (size_t)T * n_selected(w);
+    m.choices = stale(count * sizeof(Candidate));
+    run(NULL, plain_batch(T), route_pass, &m);
+
+    Candidate *chosen = scrap(count, sizeof *chosen);
+    CHECK(b->read(b, chosen, m.choices, count * sizeof *chosen), "%s cannot be read", b->name);
+    for (size_t i = 0; i < count; i++) {
+        keep_floats(&(float){(float)chosen[i].id}, F32, 1);
+        keep_floats(&chosen[i].value, F32, 1);
+    }
+}
+
+TEST(routers_choose_by_sigmoid_within_groups_and_have_gains) {
+    const struct {
+        const char *what;
+        Router router;
+    } cases[] = {
+        {"DeepSeek-V3", by_sigmoid(256, 8, 8, 4, true)},
+        {"Kimi K2", by_sigmoid(384, 8, 1, 1, true)},
+        {"more groups than lanes", by_sigmoid(120, 5, 40, 2, false)},
+        {"groups of one", by_sigmoid(6, 2, 6, 3, true)},
+        {"Gemma 4", {.n_experts = 128, .top_k = 8, .normalize = true}},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        bool gains_of_a_softmax = !cases[i].router.by_sigmoid;
+        compare(cases[i].what, choices, &gains_of_a_softmax,
+                (Setup){16, .layer.experts.router = cases[i].router}, 2e-6);
+    }
+
+    Setup s = {48, .layer.experts = {by_sigmoid(12, 3, 4, 2, true), 32, 64, NULL}};
+    compare("with its experts", mixture, &(MatmulCase){.tokens = 9, .formats = {FP8_BLOCKS, OF_BF16}}, s,
+            2e-3);
+    report_error();
+}
+
 // ---- 4. Sequences -----------------------------------------------------------
 
 enum { SEQUENCES = 3, SLOTS = 2 * SEQUENCES, MOST_STEPS = 8 };
@@ -875,10 +1049,13 @@ typedef struct {
     bool normed;
     float size;    // of the inputs
     float values;  // if not 0, the values are this many times larger, in odd tokens
+    bool v_normed, sinks;
+    bool lends;  // the output is that of a second layer, which borrows the cache
 } Script;
 
 typedef struct {
     Rows in, mixed, out;
+    Rows borrowed;  // the second layer's qkv, which is only its q
     Attention attention;
     DeltaNet delta;
     bool only_store;
@@ -899,7 +1076,8 @@ static void store_rounded(const Mixer *m) {
         }
 
     w.rotated = 0;
-    w.q_norm.weight = w.k_norm.weight = NULL;
+    w.growth = 0;
+    w.q_norm.weight = w.k_norm.weight = w.v_norm.weight = NULL;
     b->rotate_and_store(b, m->in, &w);
 }
 
@@ -911,7 +1089,11 @@ static void mixer_pass(void *context) {
     } else {
         b->rotate_and_store(b, m->in, &m->attention);
         if (setup.layer.attention.fp8_cache && !b->is_gpu) store_rounded(m);
-        if (!m->only_store) b->attend(b, m->out, m->in, &m->attention);
+
+        Attention reader = m->attention;
+        reader.borrows = m->borrowed.data ? 1 : 0;
+        if (reader.borrows) b->rotate_and_store(b, m->borrowed, &reader);
+        if (!m->only_store) b->attend(b, m->out, reader.borrows ? m->borrowed : m->in, &reader);
     }
 }
 
@@ -944,6 +1126,9 @@ static Mixer make_mixer(const Script *script, int most_tokens, int pages) {
         a->q_norm = random_norm(D, 1e-3f);
         a->k_norm = random_norm(D, 0.1f);
     }
+    if (script->v_normed) a->v_norm = random_norm(D, 0.3f);
+    if (script->sinks) a->sinks = send_random(a->heads, 8);
+    if (script->lends) m.borrowed = blank_rows(F32, most_tokens, a->heads * D);
     return m;
 }
 
@@ -966,26 +1151,51 @@ static void add_span(Batch *batch, int chunk, const int *pages, int *length, int
     }
 }
 
-static void sequences(const void *details) {
-    const Script *script = details;
-    int most_tokens = 0, all_tokens = 0, lengths[SEQUENCES] = {0}, slots[SEQUENCES] = {0, 2, 4};
+typedef struct {  // how far a script has come
+    const Script *script;
+    int most_tokens;   // in a step
+    int each, *pages;  // (SEQUENCES, each)
+    int lengths[SEQUENCES], slots[SEQUENCES];
+} Progress;
+
+static Progress start_script(const Script *script) {
+    Progress p = {script, .slots = {0, 2, 4}};
+    int all_tokens = 0;
     for (int step = 0; step < MOST_STEPS; step++) {
         const int *chunks = script->chunks[step];
-        most_tokens = MAX(most_tokens, abs(chunks[0]) + abs(chunks[1]) + abs(chunks[2]));
+        p.most_tokens = MAX(p.most_tokens, abs(chunks[0]) + abs(chunks[1]) + abs(chunks[2]));
         all_tokens += MAX(abs(chunks[0]), MAX(abs(chunks[1]), abs(chunks[2])));
     }
 
     // The sequences' pages are interleaved, and run backwards.
-    int each = CEIL_DIV(all_tokens, PAGE_TOKENS);
-    int *pages = scrap((size_t)SEQUENCES * each, sizeof(int));
-    for (int i = 0; i < SEQUENCES * each; i++) pages[i] = (each - 1 - i % each) * SEQUENCES + i / each;
-    Mixer m = make_mixer(script, most_tokens, SEQUENCES * each);
+    p.each = CEIL_DIV(all_tokens, PAGE_TOKENS);
+    p.pages = scrap((size_t)SEQUENCES * p.each, sizeof(int));
+    for (int i = 0; i < SEQUENCES * p.each; i++)
+        p.pages[i] = (p.each - 1 - i % p.each) * SEQUENCES + i / p.each;
+    return p;
+}
+
+static Batch next_batch(Progress *p, int step) {  // it has no tokens after the script's end
+    Batch batch = {.tokens = scrap(p->most_tokens, sizeof(Token)), .spans = scrap(SEQUENCES, sizeof(Span))};
+    for (int s = 0; s < SEQUENCES; s++) {
+        int chunk = p->script->chunks[step][s];
+        if (chunk) add_span(&batch, chunk, p->pages + s * p->each, &p->lengths[s], &p->slots[s]);
+    }
+    return batch;
+}
+
+static void refill(Rows *rows, int count, const float *x) {
+    rows->count = count;
+    b->write(b, rows->data, x, sizeof(float) * count * rows->width);
+}
+
+static void sequences(const void *details) {
+    const Script *script = details;
+    Progress progress = start_script(script);
+    Mixer m = make_mixer(script, progress.most_tokens, SEQUENCES * progress.each);
 
     for (int step = 0; step < MOST_STEPS; step++) {
-        Batch batch = {.tokens = scrap(most_tokens, sizeof(Token)), .spans = scrap(SEQUENCES, sizeof(Span))};
-        for (int s = 0; s < SEQUENCES; s++)
-            if (script->chunks[step][s])
-                add_span(&batch, script->chunks[step][s], pages + s * each, &lengths[s], &slots[s]);
+        Batch batch = next_batch(&progress, step);
         if (!batch.n_tokens) return;
 
         size_t n = (size_t)batch.n_tokens * m.in.width;
@@ -995,11 +1205,12 @@ static void sequences(const void *details) {
             for (int i = 1; i <= n_values; i++) in[(t + 1) * m.in.width - i] *= script->values;
         if (script->chunks[step][2] < 0)
             memset(in + n - m.in.width, 0xff, m.in.width * sizeof(float));  // a NaN draft
-        b->write(b, m.in.data, in, n * sizeof(float));
+        refill(&m.in, batch.n_tokens, in);
+        if (script->lends) refill(&m.borrowed, batch.n_tokens, random_floats(n, script->size));
         batch.rotations =
             random_floats((size_t)batch.n_tokens * (m.attention.rope_offset + m.attention.rotated), 1);
 
-        m.in.count = m.mixed.count = m.out.count = batch.n_tokens;
+        m.mixed.count = m.out.count = batch.n_tokens;
         m.only_store = step < script->unseen;
         run(NULL, &batch, mixer_pass, &m);
         if (!m.only_store) keep(m.out);
@@ -1007,7 +1218,7 @@ static void sequences(const void *details) {
 }
 
 static Setup attention(int H, int G, int D, int rotated, bool gated) {
-    return (Setup){.layer.attention = {H, G, D, gated, rotated, .scale = 1 / sqrtf(D)}};
+    return (Setup){.layer.attention = {H, G, D, rotated, .scale = 1 / sqrtf(D), .gated = gated}};
 }
 
 // Prompts, a prompt's second chunk among decodes, drafts, and two steps that share a graph.
@@ -1088,9 +1299,68 @@ TEST(an_fp8_cache_matches_keys_and_values_that_are_rounded_alike) {
     compare("huge", sequences, &script, with_fp8_cache(attention(2, 1, 64, 64, false), 0), 3e-3);
 
     // Long pasts, which are split, with and without a window.
-    Script lengthy = {{{290, 0, 9}, {100, 70, 0}, {1, 1, -2}, {1, 1, 1}, {20, 1, 1}}, 2, false, 2, 3};
+    Script lengthy = {
+        {{290, 0, 9}, {100, 70, 0}, {1, 1, -2}, {1, 1, 1}, {20, 1, 1}}, 2, false, .size = 2, .values = 3};
     compare("split", sequences, &lengthy, with_fp8_cache(attention(4, 1, 128, 128, false), 0), 3e-3);
     compare("a window", sequences, &lengthy, with_fp8_cache(attention(2, 1, 256, 64, true), 200), 3e-3);
+    report_error();
+}
+
+// A long past for one sequence, which is split, beside a short one.
+static const Script LENGTHY = {{{290, 0, 9}, {1, 3, -2}, {1, 1, 1}, {1, 1, 1}}, 1, true, .size = 2};
+
+TEST(sinks_count_once_and_gates_values_and_queries_have_their_variants) {
+    Script script = LENGTHY;
+    script.sinks = true;
+    Setup s = attention(8, 1, 64, 64, false);
+    compare("sinks", sequences, &script, s, 3e-3);
+    s.layer.attention.window = 128;
+    compare("sinks and a window", sequences, &script, s, 3e-3);
+
+    s = attention(4, 2, 128, 128, true);
+    s.layer.attention.gates_last = true;
+    compare("gates last", sequences, &MIXED, s, 3e-3);
+
+    s = attention(4, 2, 128, 128, false);
+    s.layer.attention.growth = 0.4f;
+    s.layer.attention.growth_period = 8;
+    compare("growth", sequences, &MIXED, s, 3e-3);
+
+    script = MIXED;
+    script.v_normed = true;
+    compare("normed values", sequences, &script, attention(2, 1, 256, 256, false), 3e-3);
+    script.lends = true;
+    compare("a borrowed cache", sequences, &script, attention(4, 2, 256, 256, false), 3e-3);
+    report_error();
+}
+
+TEST(wide_heads_take_prompts_groups_and_windows) {
+    Script script = MIXED;
+    script.v_normed = true;
+    compare("Gemma 4 31B", sequences, &script, attention(16, 2, 512, 512, false), 3e-3);
+    script.lends = true;
+    compare("Gemma 4 E2B", sequences, &script, attention(3, 1, 512, 512, false), 3e-3);
+
+    script = MIXED;
+    script.sinks = true;
+    Setup s = attention(2, 2, 272, 32, true);
+    s.layer.attention.window = 7;
+    compare("heads of 272", sequences, &script, s, 3e-3);
+
+    // Values past the end of f16, in an FP8 cache.
+    script = MIXED;
+    script.normed = false;
+    script.values = 4e4f;
+    compare("FP8", sequences, &script, with_fp8_cache(attention(2, 1, 400, 16, false), 0), 3e-3);
+    report_error();
+}
+
+TEST(wide_heads_split_long_pasts) {
+    Script script = LENGTHY;
+    script.sinks = true;
+    script.normed = false;
+    compare("f16", sequences, &script, attention(4, 2, 512, 128, false), 3e-3);
+    compare("FP8", sequences, &script, with_fp8_cache(attention(5, 1, 512, 128, false), 200), 3e-3);
     report_error();
 }
 
@@ -1110,7 +1380,247 @@ TEST(deltanet_saves_and_restores_at_any_token) {
     report_error();
 }
 
-// ---- 5. Refusals ------------------------------------------------------------
+// ---- 5. Latents -------------------------------------------------------------
+
+typedef struct {
+    int tokens, heads, rows, cols;
+    int more;  // channels after each head's own, of `in` and of `out`. With none, both are in the input_type
+    Format format;
+} HeadsCase;
+
+typedef struct {
+    Rows out, in;
+    Matrix w;
+    int heads;
+} HeadsCall;
+
+static void heads_pass(void *context) {
+    HeadsCall *p = context;
+    b->matmul_heads(b, p->out, p->in, &p->w, p->heads);
+}
+
+static void head_products(const void *details) {
+    const HeadsCase *c = details;
+    Type type = c->more ? F32 : b->input_type;
+    int in_width = c->heads * (c->cols + c->more);
+    int out_width = c->heads * (c->rows + c->more);
+    float *in = random_floats((size_t)c->tokens * in_width, 1);
+    if (c->tokens > 2) in[in_width] = NAN;  // it must fill one head of token 1, and no other
+
+    HeadsCall p = {.in = send_rows(type, in, c->tokens, in_width), .heads = c->heads};
+    p.out = send_rows(type, random_floats((size_t)c->tokens * out_width, 1), c->tokens, out_width);
+    p.w = random_matrix(c->format, c->heads * c->rows, c->cols, false);
+    run(NULL, plain_batch(c->tokens), heads_pass, &p);
+    keep(p.out);
+}
+
+TEST(each_head_has_its_own_matrix) {
+    static const HeadsCase cases[] = {
+        {1, 3, 512, 192, 64, OF_BF16},  // GLM's keys
+        {9, 2, 128, 512, 0, OF_F32},    // DeepSeek's values
+        {35, 5, 96, 48, 8, OF_F16},
+        {70, 2, 144, 16, 0, OF_BF16},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++)
+        compare("heads", head_products, &cases[i], (Setup){0}, cases[i].more ? 1e-5 : 6e-4);
+    report_error();
+}
+
+typedef struct {
+    Rows q, kv, absorbed, out, index_q, index_k;
+    int *positions;
+    Latent w;
+    bool only_store;
+} Latents;
+
+static void choice_pass(void *context) {
+    Latents *l = context;
+    b->choose_positions(b, l->positions, l->index_q, l->index_k, &l->w);
+}
+
+static void latent_pass(void *context) {
+    Latents *l = context;
+    if (l->w.indexer.top_k) choice_pass(l);
+    b->store_latent(b, l->absorbed, l->q, l->kv, &l->w);
+    if (!l->only_store) b->attend_latent(b, l->out, l->absorbed, l->positions, &l->w);
+}
+
+// An indexer's choice is all or nothing. So all its numbers here are small multiples of a power of two, which
+// no rounding moves. Both sides then get the same scores, with many ties among them.
+static float *random_steps(size_t count, int most, float step) {
+    float *x = scrap(count, sizeof *x);
+    for (size_t i = 0; i < count; i++) x[i] = step * (float)((int)random_below(&seed, 2 * most + 1) - most);
+    return x;
+}
+
+static void make_indexer(Latents *l, int most_tokens, int pages) {
+    Indexer *w = &l->w.indexer;
+    int Di = w->head_size;
+    l->index_q = blank_rows(F32, most_tokens, w->heads * Di);
+    l->index_k = blank_rows(F32, most_tokens, Di + w->heads);
+    l->positions = stale(sizeof(int) * most_tokens * w->top_k);
+    w->keys = stale(sizeof *w->keys * pages * PAGE_TOKENS * Di);
+
+    // A bias is an odd number of quarters, so that no key comes out as nearly 0.
+    float *biases = random_steps(Di, 1, 0.5f);
+    for (int i = 0; i < Di; i++) biases[i] += 0.25f;
+    w->k_bias = send(biases, Di * sizeof(float));
+    w->k_weight = send(random_steps(Di, 3, 0.5f), Di * sizeof(float));
+}
+
+// Each key is 5 + 3 in half of its channels and 5 - 3 in the rest, which its LayerNorm makes 1 and -1. Every
+// pair turns by a multiple of a right angle.
+static void feed_indexer(Latents *l, Batch *batch) {
+    int T = batch->n_tokens;
+    int Di = l->w.indexer.head_size;
+    float *k = random_steps((size_t)T * l->index_k.width, 2, 1);
+    for (int t = 0; t < T; t++)
+        for (int i = 0; i < Di / 2; i++) {
+            float *key = k + t * l->index_k.width;
+            key[i] = random_below(&seed, 2) ? 8 : 2;
+            key[Di - 1 - i] = 10 - key[i];
+        }
+    refill(&l->index_k, T, k);
+    refill(&l->index_q, T, random_steps((size_t)T * l->index_q.width, 2, 1));
+
+    int pairs = l->w.rotated / 2;
+    float *table = (float *)batch->rotations + T * l->w.rope_offset;
+    for (int i = 0; i < T * pairs; i++) {
+        static const float cosines[] = {1, 0, -1, 0, 1};
+        int angle = (int)random_below(&seed, 4);
+        table[i / pairs * 2 * pairs + i % pairs] = cosines[angle];
+        table[i / pairs * 2 * pairs + pairs + i % pairs] = cosines[angle + 1];
+    }
+}
+
+// Keeps, for each token, how often each position is in its list. So their order does not matter.
+static void keep_positions(const Latents *l, const Batch *batch) {
+    int top_k = l->w.indexer.top_k;
+    int *list = scrap(top_k, sizeof *list);
+    for (int t = 0; t < batch->n_tokens; t++) {
+        int n = batch->tokens[t].position + 1;
+        float *times = scrap(n, sizeof *times);
+        CHECK(b->read(b, list, l->positions + t * top_k, top_k * sizeof *list), "%s cannot be read", b->name);
+        for (int i = 0; i < MIN(n, top_k); i++)
+            if (CHECK(list[i] >= 0 && list[i] < n, "token %d reads position %d", t, list[i]))
+                times[list[i]]++;
+        keep_floats(times, F32, n);
+    }
+}
+
+static void latents(const void *details) {
+    const Script *script = details;
+    Progress progress = start_script(script);
+    int pages = SEQUENCES * progress.each;
+    Latents l = {.w = setup.layer.latent};
+    Latent *w = &l.w;
+    l.q = blank_rows(F32, progress.most_tokens, w->heads * (w->plain_size + w->rotated));
+    l.kv = blank_rows(F32, progress.most_tokens, latent_width(w));
+    l.absorbed = blank_rows(F32, progress.most_tokens, w->heads * latent_width(w));
+    l.out = blank_rows(b->input_type, progress.most_tokens, w->heads * w->rank);
+    w->kv_norm = random_norm(w->rank, 0.1f);
+    w->cache = stale(sizeof *w->cache * pages * PAGE_TOKENS * latent_width(w));
+    if (w->indexer.top_k) make_indexer(&l, progress.most_tokens, pages);
+
+    for (int step = 0; step < MOST_STEPS; step++) {
+        Batch batch = next_batch(&progress, step);
+        size_t T = batch.n_tokens;
+        if (!T) return;
+
+        float *kv = random_floats(T * l.kv.width, script->size);
+        if (script->chunks[step][2] < 0) kv[(T - 1) * l.kv.width] = NAN;  // a NaN draft
+        refill(&l.kv, T, kv);
+        refill(&l.q, T, random_floats(T * l.q.width, script->size));
+        refill(&l.absorbed, T, random_floats(T * l.absorbed.width, script->size));
+        batch.rotations = random_floats(T * (w->rope_offset + w->rotated), 1);
+        if (w->indexer.top_k) feed_indexer(&l, &batch);
+
+        l.out.count = T;
+        l.only_store = step < script->unseen;
+        run(NULL, &batch, latent_pass, &l);
+        if (w->indexer.top_k) keep_positions(&l, &batch);
+        if (!l.only_store) keep(l.out);
+    }
+}
+
+static Setup latent(int H, int R, int r, bool neighbours) {
+    Latent w = {
+        H, .rank = R, .plain_size = 16, .rotated = r, .neighbours = neighbours, .scale = 1 / sqrtf(R)};
+    return (Setup){.layer.latent = w};
+}
+
+static Setup with_indexer(Setup s, int Hi, int Di, int top_k, bool neighbours) {
+    s.layer.latent.indexer = (Indexer){Hi, Di, top_k, .neighbours = neighbours};
+    return s;
+}
+
+TEST(latent_attention_takes_20_to_128_heads_and_small_latents) {
+    compare("GLM-4.7-Flash", latents, &MIXED, latent(20, 512, 64, true), 3e-3);
+    Script few = {{{2, 1, -2}, {1, 1, 1}}, .size = 2};
+    compare("DeepSeek-V3", latents, &few, latent(128, 512, 64, true), 3e-3);
+    Setup small = latent(3, 96, 24, false);
+    small.layer.latent.rope_offset = 16;
+    compare("a latent of 96", latents, &MIXED, small, 3e-3);
+    report_error();
+}
+
+TEST(latent_attention_splits_long_pasts) {
+    compare("two tasks for a token", latents, &LENGTHY, latent(35, 512, 64, true), 3e-3);
+    report_error();
+}
+
+TEST(an_indexer_chooses_what_latent_attention_reads) {
+    Script script = {{{14, 1, 5}, {1, 9, -2}, {1, 1, 1}, {1, 1, 1}}, .size = 2};
+    compare("small", latents, &script, with_indexer(latent(2, 64, 16, true), 3, 48, 6, false), 3e-3);
+    report_error();
+}
+
+TEST(an_indexers_list_may_be_split_and_serve_many_heads) {
+    Script script = {{{150, 0, 9}, {2, 1, -2}, {1, 0, 0}, {1, 0, 0}}, 1, .size = 2};
+    compare("GLM-5", latents, &script, with_indexer(latent(64, 512, 64, true), 32, 128, 140, true), 3e-3);
+    Script few = {{{20, 0, 0}, {1, 0, 0}}, 1, .size = 2};
+    compare("DeepSeek-V3.2", latents, &few, with_indexer(latent(1, 512, 64, true), 64, 128, 7, false), 3e-3);
+    report_error();
+}
+
+// One token at the end of a long context, whose keys are already in the cache. Then the same graph again,
+// with weights of 0: all scores tie, and only the positions' own digits can settle it.
+static void long_past(const void *details) {
+    (void)details;
+    int n = setup.context;
+    int n_pages = CEIL_DIV(n, PAGE_TOKENS);
+    Latents l = {.w = setup.layer.latent};
+    int Di = l.w.indexer.head_size;
+    make_indexer(&l, 1, n_pages);
+    l.w.indexer.keys =
+        send_rows(F16, random_steps((size_t)n_pages * PAGE_TOKENS * Di, 40, 0.25f), n_pages * PAGE_TOKENS, Di)
+            .data;
+
+    int *pages = scrap(n_pages, sizeof *pages);
+    for (int i = 0; i < n_pages; i++) pages[i] = n_pages - 1 - i;
+    Batch batch = {1,
+                   1,
+                   0,
+                   &(Token){0, n - 1, 0, NO_SLOT},
+                   &(Span){0, 1, pages, NO_SLOT},
+                   .rotations = scrap(l.w.rotated, sizeof(float))};
+
+    for (int step = 0; step < 2; step++) {
+        feed_indexer(&l, &batch);
+        size_t bytes = l.w.indexer.heads * sizeof(float);
+        if (step == 1) b->write(b, (float *)l.index_k.data + Di, scrap(bytes, 1), bytes);
+        run(NULL, &batch, choice_pass, &l);
+        keep_positions(&l, &batch);
+    }
+}
+
+TEST(an_indexer_finds_the_best_2048_of_70000) {
+    Setup s = with_indexer(latent(1, 16, 16, false), 6, 32, 2048, false);
+    s.context = 70001;
+    compare("a long past", long_past, NULL, s, 0);
+}
+
+// ---- 6. Refusals ------------------------------------------------------------
 
 static void expect_error(bool ok, const char *words) {
     CHECK(!ok && strstr(error.message, words), "expected \"%s\", got \"%s\"", words,
@@ -1125,7 +1635,17 @@ TEST(shapes_that_the_kernels_lack_are_refused_by_name) {
         {{.hidden_size = 100}, "hidden_size is 100"},
         {{.hidden_size = 16384}, "at most 12288"},
         {{.layer.mlp.intermediate_size = 24}, "intermediate_size is 24"},
-        {{.second.attention.head_size = 512}, "head_dim is 512"},
+        {{.second.attention.head_size = 528}, "head_dim is 528"},
+        {{.layer.attention = {.head_size = 256, .window = 9}, .second.attention.head_size = 1024},
+         "global_head_dim is 1024"},
+        {{.layer.input.size = 24}, "hidden_size_per_layer_input is 24"},
+        {{.layer.latent.q_rank = 40}, "q_lora_rank is 40"},
+        {{.layer.latent.rank = 1024}, "kv_lora_rank is 1024"},
+        {{.layer.latent.plain_size = 24}, "qk_nope_head_dim is 24"},
+        {{.layer.latent.rotated = 128}, "qk_rope_head_dim is 128"},
+        {{.layer.latent.value_size = 8}, "v_head_dim is 8"},
+        {{.layer.latent.indexer.head_size = 512}, "index_head_dim is 512"},
+        {{.layer.latent.indexer.heads = 256}, "index_n_heads is 256"},
         {{.vocab_size = 1 << 21}, "vocab_size"},
         {{.layer.delta_net.key_size = 256}, "linear_key_head_dim is 256"},
         {{.layer.experts.router = {.n_experts = 64, .top_k = 32}}, "num_experts_per_tok is 32"},
