@@ -832,6 +832,7 @@ static bool run_batch(EngineCore *e, Error *error) {
     }
     e->statistics.model_seconds += now - start;
     e->statistics.sampling_seconds += clock_seconds() - now;
+    for (int i = 0; i < b->n_spans; i++) job_deliver(e->chunks[i].sequence->job);
     if (ok) propose_drafts(e);
 
     // Move each sequence past the tokens that are now in the cache.

@@ -11,7 +11,8 @@
  *
  * Each connection has a thread that reads a request, calls its handler and writes the reply, all with plain
  * blocking calls. So a slow client holds up only its own thread: the model runs on another. Every wait has a
- * time limit, and every size a bound.
+ * time limit, and every size a bound. The one write that never waits is that of a token in mid-stream, which
+ * the model's thread makes itself while the socket has room: api/relay.c says why.
  *
  *   1. Routes        which function answers which path
  *   2. Receiving     a socket -> bytes, which lib/http.c parses
@@ -162,16 +163,21 @@ static bool count_body(void *connection, size_t bytes) {
 
 // ---- 3. Sending -------------------------------------------------------------
 
-// Sends c->outgoing, and empties it. That takes one system call, unless the client is behind in its reading.
-// One that takes nothing for the time limit is dropped.
-static void send_outgoing(Connection *c) {
+// Sends c->outgoing, and leaves in it what could not be sent. That takes one system call, unless the client
+// is behind in its reading. One that takes nothing for the time limit is dropped.
+static void send_outgoing(Connection *c, bool may_wait) {
     Text *out = &c->outgoing;
-    for (size_t done = 0; done < out->length && !c->gone;) {
-        ssize_t sent = send(c->socket, out->data + done, out->length - done, MSG_NOSIGNAL);
+    int flags = may_wait ? MSG_NOSIGNAL : MSG_NOSIGNAL | MSG_DONTWAIT;
+    size_t done = 0;
+    while (done < out->length && !c->gone) {
+        ssize_t sent = send(c->socket, out->data + done, out->length - done, flags);
+        if (sent < 0 && errno == EAGAIN && !may_wait) break;  // the socket has no room
         c->gone = sent < 0 && errno != EINTR;
         if (sent > 0) done += sent;
     }
-    text_truncate(out, 0);
+
+    if (done) memmove(out->data, out->data + done, out->length - done);
+    text_truncate(out, out->length - done);
 }
 
 // Writes a reply's first line, and the headers that do not depend on how its body is sent.
@@ -190,7 +196,7 @@ static void send_whole(Connection *c, int status) {
     text_printf(&c->outgoing, "Content-Length: %zu\r\n\r\n", x->out.length);
     if (strcmp(c->request.method, "HEAD")) text_add(&c->outgoing, x->out.data, x->out.length);
     text_free(&x->out);
-    send_outgoing(c);
+    send_outgoing(c, true);
 }
 
 // A streamed reply is one whose body is sent bit by bit, as the tokens come. The body is a series of
@@ -201,7 +207,7 @@ static void send_whole(Connection *c, int status) {
 //   15\r\n  data: {"text":"Hi"}\n\n  \r\n      e\r\n  data: [DONE]\n\n  \r\n      0\r\n\r\n
 //
 // HTTP/1.0 has no chunks: there the events go bare, and the stream ends when the connection closes.
-static void send_chunk(Connection *c, bool last) {
+static void send_chunk(Connection *c, bool last, bool may_wait) {
     Text *events = &c->x.out, *out = &c->outgoing;
     bool chunked = c->request.is_http_1_1;
 
@@ -221,16 +227,16 @@ static void send_chunk(Connection *c, bool last) {
         text_add(out, events->data, events->length);
     }
     text_truncate(events, 0);
-    send_outgoing(c);
+    send_outgoing(c, may_wait);
 }
 
 // A client that leaves must not keep the model working, and there are two ways to notice. A stream finds
 // that a write fails. But nothing is written while a request is queued, or if it is not streamed, so the
 // other way is to peek at the socket without waiting: one that is closed reads as 0 bytes.
-static bool flush_stream(Exchange *x) {
+static bool flush_stream(Exchange *x, bool may_wait) {
     Connection *c = (Connection *)x;
-    send_chunk(c, false);
-    return !c->gone;
+    send_chunk(c, false, may_wait);
+    return !c->gone && !c->outgoing.length;
 }
 
 static bool client_left(void *exchange) {
@@ -257,7 +263,7 @@ static void send_reply(Connection *c) {
     }
 
     if (x->streaming) {
-        send_chunk(c, true);
+        send_chunk(c, true, true);
     } else {
         send_whole(c, x->problem.status ? x->problem.status : 200);
     }
@@ -315,7 +321,7 @@ static bool read_request(Connection *c) {
 
     if (http_expects_continue(r)) {
         text_put(&c->outgoing, "HTTP/1.1 100 Continue\r\n\r\n");
-        send_outgoing(c);
+        send_outgoing(c, true);
     }
     return http_read_body(r, &c->source);
 }

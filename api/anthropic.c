@@ -220,6 +220,18 @@ static void send_message_stop(const MessageWriter *w) {
     end_event(w->out);
 }
 
+static void on_event(void *format, const Event *e) {
+    MessageWriter *w = format;
+    if (e->kind == EVENT_TOKEN) {
+        ping_if_silent(w);
+    } else if (e->kind == EVENT_FINISH) {
+        blocks_end(&w->blocks, e->finish == FINISH_LENGTH);
+        text_add(&w->stop, e->text.data, e->text.length);
+    } else {
+        blocks_push(&w->blocks, e);
+    }
+}
+
 static void write_message(MessageWriter *w) {
     if (w->report->stream) {
         send_message_start(w);
@@ -227,17 +239,8 @@ static void write_message(MessageWriter *w) {
         begin_message(w, ITEM);
     }
 
-    const Event *e;
-    while ((e = relay_next(&w->relay))) {
-        if (e->kind == EVENT_TOKEN) {
-            ping_if_silent(w);
-        } else if (e->kind == EVENT_FINISH) {
-            blocks_end(&w->blocks, e->finish == FINISH_LENGTH);
-            text_add(&w->stop, e->text.data, e->text.length);
-        } else {
-            blocks_push(&w->blocks, e);
-        }
-    }
+    w->relay.write_event = on_event;
+    relay_run(&w->relay);
 
     // A reply that broke off gets no ending: the error takes its place.
     if (!reply_succeeded(&w->relay.reply)) return;

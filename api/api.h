@@ -44,9 +44,12 @@ struct Exchange {
     Text out;
     const char *content_type;  // JSON, unless the handler says otherwise
     Problem problem;
-    bool abandoned;                // the client left, or half left, and `out` is no whole reply
-    bool streaming;                // `out` holds server-sent events, and may be flushed
-    bool (*flush)(Exchange *x);    // false if the client is gone. The first one commits to a 200
+    bool abandoned;  // the client left, or half left, and `out` is no whole reply
+    bool streaming;  // `out` holds server-sent events, and may be flushed
+
+    // Sends `out`, and returns whether the client has taken it all. What it has not is kept for the next
+    // call. After one that may wait, false means that the client is gone. The first one commits to a 200.
+    bool (*flush)(Exchange *x, bool may_wait);
     bool (*left)(void *exchange);  // has the client gone? Any thread may ask
 };
 
@@ -66,7 +69,11 @@ typedef struct {  // an exchange that runs the model
     Ask ask;
     Reply reply;
     double written;  // when the client last heard anything
+    bool is_behind;  // the last flush left bytes unsent
 
+    // Writes what an event brings. Either the connection's thread calls it or the engine's, never both at
+    // once.
+    void (*write_event)(void *format, const Event *e);
     // Writes an event that says only that the stream is alive. NULL if the format has none.
     void (*keep_alive)(void *format);
     void *format;
@@ -74,8 +81,8 @@ typedef struct {  // an exchange that runs the model
 
 // Reads what the Ask still lacks, and submits it. False if the exchange is over: refused, or only rendered.
 bool relay_start(Relay *relay);
-const Event *relay_next(Relay *relay);  // as reply_next, but a stream is flushed before any wait
-void relay_end(Relay *relay);           // started or not
+void relay_run(Relay *relay);  // gives write_event each event, until the reply ends or breaks off
+void relay_end(Relay *relay);  // started or not
 
 // ---- tokens.c ----
 

@@ -4,6 +4,10 @@
  * reader swaps them when it has run out. So it takes the lock once for any number of events, and a slow
  * reader never holds up the engine.
  *
+ * Waking a thread for each token costs many times more than the little that it then does. So a reader may
+ * name a deputy before it sleeps: a function that the engine's thread calls in its place. The lock is held
+ * over the call, so the reader cannot get up in the middle of it.
+ *
  *   1. A job, from the engine's side
  *   2. A job, from the reader's side
  *   3. The inbox */
@@ -32,6 +36,15 @@ void job_free(Job *job) {
     free(job);
 }
 
+static void swap_queues(Job *job) {
+    Events spent = job->taken;
+    events_clear(&spent);
+    job->taken = job->produced;
+    job->produced = spent;
+    job->n_read = 0;
+    job->has_news = false;
+}
+
 // ---- 1. A job, from the engine's side ---------------------------------------
 
 Events *job_lock(Job *job) {
@@ -39,11 +52,41 @@ Events *job_lock(Job *job) {
     return &job->produced;
 }
 
-void job_unlock(Job *job, bool wake_reader) {
-    bool must_post = wake_reader && !job->has_news;  // once is enough, until the reader has looked
-    if (must_post) job->has_news = true;
+void job_unlock(Job *job, bool is_due) {
     pthread_mutex_unlock(&job->lock);
-    if (must_post) sem_post(&job->changed);
+    if (is_due) job->has_undelivered = true;
+}
+
+// A choice's start and its finish may mean work in proportion to the prompt or the reply. Those are never
+// left to a deputy, whose time is the model's.
+static bool is_mid_reply(const Events *events) {
+    for (int i = 0; i < events->list.count; i++) {
+        const Event *e = &events->list.items[i];
+        if (e->kind == EVENT_PROMPT_TOKEN || e->kind == EVENT_FINISH) return false;
+        if (e->kind == EVENT_TOKEN && e->usage.completion == 1) return false;
+    }
+    return true;
+}
+
+// Returns whether the reader can sleep on.
+static bool give_to_deputy(Job *job) {
+    if (!job->deputy || !is_mid_reply(&job->produced)) return false;
+    swap_queues(job);
+    events_link(&job->taken);
+    return job->deputy(job->deputy_context, job->taken.list.count);
+}
+
+void job_deliver(Job *job) {
+    if (!job->has_undelivered) return;
+    job->has_undelivered = false;
+
+    // One waking is enough, until the reader has looked.
+    pthread_mutex_lock(&job->lock);
+    bool must_wake = false;
+    if (!job->has_news) must_wake = !give_to_deputy(job);
+    if (must_wake) job->has_news = true;
+    pthread_mutex_unlock(&job->lock);
+    if (must_wake) sem_post(&job->changed);
 }
 
 bool job_is_abandoned(Job *job, int64_t step) {
@@ -86,13 +129,13 @@ static void sleep_until_news(Job *job, double seconds) {
     }
 }
 
-static void swap_queues(Job *job) {
-    Events spent = job->taken;
-    events_clear(&spent);
-    job->taken = job->produced;
-    job->produced = spent;
-    job->n_read = 0;
-    job->has_news = false;
+void job_sleep(Job *job, double seconds, Deputy *deputy, void *context) {
+    pthread_mutex_lock(&job->lock);
+    job->deputy = deputy;
+    job->deputy_context = context;
+    sleep_until_news(job, seconds);
+    job->deputy = NULL;
+    pthread_mutex_unlock(&job->lock);
 }
 
 bool job_wait(Job *job, double seconds) {

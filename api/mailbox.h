@@ -12,6 +12,10 @@
 
 // ---- A job: one request, and its events on their way out ----
 
+// Does a sleeping reader's work on the engine's thread: it takes that many events with job_next, and must
+// never wait. It returns false if the reader has to be woken all the same.
+typedef bool Deputy(void *context, int n_events);
+
 struct Job {
     Request request;
     int n_choices;
@@ -21,14 +25,17 @@ struct Job {
     // The engine's own.
     struct Sequence *sequences;  // (n_choices) they point at each other, so they are freed with the job
     int64_t asked_at;            // the step in which request.abandoned was last called
+    bool has_undelivered;        // events that are due at the next job_deliver
 
     sem_t changed;         // a condition variable would cost one more system call for each token
-    pthread_mutex_t lock;  // guards the next three
+    pthread_mutex_t lock;  // guards the next five
     Events produced;
-    bool has_news;  // the reader should take what was produced
-    int n_live;     // choices that the engine has not let go of
+    bool has_news;   // the reader should take what was produced
+    int n_live;      // choices that the engine has not let go of
+    Deputy *deputy;  // or NULL
+    void *deputy_context;
 
-    // The reader's own.
+    // The reader's own, or its deputy's while it has one.
     Events taken;
     int n_read;
 };
@@ -36,11 +43,16 @@ struct Job {
 Job *job_new(const Request *request);
 void job_free(Job *job);  // one that the engine does not have
 
-// The engine's side. The reader's is job_wait, job_next and job_close, in ponder.h.
+// The engine's side. Events that are not due wait for later ones that are, or for job_release.
 Events *job_lock(Job *job);  // gives the queue to add events to, until job_unlock
-void job_unlock(Job *job, bool wake_reader);
+void job_unlock(Job *job, bool is_due);
+void job_deliver(Job *job);                     // hands on what is due, once a step's tokens are drawn
 bool job_is_abandoned(Job *job, int64_t step);  // asks the request at most once in a step
 void job_release(Job *job);                     // once for each choice. After the last, the job may be gone
+
+// The reader's side is job_wait, job_next and job_close, in ponder.h, and this. With nothing unread, it
+// sleeps until there are events that the deputy does not take, the deputy gives up, or the time is over.
+void job_sleep(Job *job, double seconds, Deputy *deputy, void *context);
 
 // ---- The inbox: jobs on their way in ----
 

@@ -499,6 +499,14 @@ static void write_whole_reply(const CompletionWriter *w) {
     end_object(out);
 }
 
+// A token's event comes after the text that it released, so that is the moment to send a chunk.
+static void on_event(void *format, const Event *e) {
+    const CompletionWriter *w = format;
+    ChoiceText *c = &w->choices[e->choice];
+    gather(w, c, e);
+    if (w->report->stream && (e->kind == EVENT_TOKEN || e->kind == EVENT_FINISH)) send_chunks(w, c, e);
+}
+
 static void write_reply(CompletionWriter *w) {
     prepare_opening(w);
     for (int i = 0; w->report->echo && i < w->relay.reply.n_choices; i++) {
@@ -509,13 +517,9 @@ static void write_reply(CompletionWriter *w) {
         }
     }
 
-    // A token's event comes after the text that it released, so that is the moment to send a chunk.
-    const Event *e;
-    while ((e = relay_next(&w->relay))) {
-        ChoiceText *c = &w->choices[e->choice];
-        gather(w, c, e);
-        if (w->report->stream && (e->kind == EVENT_TOKEN || e->kind == EVENT_FINISH)) send_chunks(w, c, e);
-    }
+    w->relay.write_event = on_event;
+    w->relay.format = w;
+    relay_run(&w->relay);
 
     // A reply that broke off gets no ending: the error takes its place.
     if (!reply_succeeded(&w->relay.reply)) return;

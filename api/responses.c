@@ -344,17 +344,20 @@ static void write_ending(ResponseWriter *w, const char *event, const char *statu
     }
 }
 
+static void on_event(void *format, const Event *e) {
+    ResponseWriter *w = format;
+    bool is_hidden = e->kind == EVENT_REASONING && w->relay.ask.report.hide_reasoning;
+    if (!is_hidden) blocks_push(&w->blocks, e);
+}
+
 static void write_response(ResponseWriter *w) {
     if (is_stream(w)) {
         send_response(w, "response.created", "in_progress");
         send_response(w, "response.in_progress", "in_progress");
     }
 
-    const Event *e;
-    while ((e = relay_next(&w->relay))) {
-        bool is_hidden = e->kind == EVENT_REASONING && w->relay.ask.report.hide_reasoning;
-        if (!is_hidden) blocks_push(&w->blocks, e);
-    }
+    w->relay.write_event = on_event;
+    relay_run(&w->relay);
 
     if (!reply_succeeded(&w->relay.reply)) {
         write_ending(w, "response.failed", "failed");

@@ -3,12 +3,13 @@
     make bench-stream MODEL=FOLDER      the folder needs only the tokenizer's files and a config.json
 
 The first table is `ponder bench --suite stream` beside TensorRT-LLM's method: the tokenizers library's DecodeStream
-and a search of the text's tail, in Python. The second is the CPU time of a whole server, with no model in it, beside
-that of bare writes of the same bytes at the same pace.
+and a search of the text's tail, in Python. The second is the CPU time of a whole server, with no model in it: that
+of its writes, and the rest.
+
+    python tests/bench_stream.py FOLDER --server-only [BINARY ...]      the second alone, for several builds in turns
 """
 
 import json
-import os
 import random
 import re
 import selectors
@@ -48,71 +49,47 @@ def without_a_server(model: Path) -> None:
         print(f"| {row['tokens']} | {len(row['stops'])} | {ours:.0f} | {theirs:.0f} | {theirs / ours:.0f} |")
 
 
-def drain(connections: list[socket.socket], end: bytes) -> int:
-    """Reads each until it closes or has sent `end`, and gives the bytes read."""
-    total = 0
+def drain(connections: list[socket.socket]) -> None:
+    """Reads each to the end of its stream."""
     with selectors.DefaultSelector() as selector:
         for connection in connections:
             selector.register(connection, selectors.EVENT_READ, connection)
         while selector.get_map():
             for key, _ in selector.select():
                 data = key.data.recv(1 << 16)
-                total += len(data)
-                if not data or data.endswith(end):
+                if not data or data.endswith(b"\r\n0\r\n\r\n"):
                     selector.unregister(key.data)
                     key.data.close()
-    return total
 
 
-def server_us(model: Path, streams: int, tokens: int, usage: bool) -> tuple[float, int]:
-    """Gives the microseconds and the bytes for each token."""
+def server_costs(binary: Path, model: Path, streams: int, tokens: int, usage: bool) -> list[float]:
+    """For each token: the writes, and the µs in them, in all the rest, and on the model's thread."""
     request = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": tokens, "temperature": 0, "stream": True}
     request |= {"ignore_eos": True, "stop": ["</answer>"], "stream_options": {"continuous_usage_stats": usage}}
-    with Server(model, binary=ROOT / "build" / "ponder-scripted") as server:
+    with Server(model, binary=binary) as server:
         start = server.cpu_seconds()
-        size = drain([server.begin("/v1/chat/completions", **request) for _ in range(streams)], b"\r\n0\r\n\r\n")
-        spent = server.cpu_seconds() - start
-    spent -= float(re.findall(r"asleep (\S+)", server.log)[0])
-    return 1e6 * spent / (streams * tokens), size // (streams * tokens)
+        drain([server.begin("/v1/chat/completions", **request) for _ in range(streams)])
+        whole = 1e9 * (server.cpu_seconds() - start)
+
+    spent = {name: int(n) for name, n in re.findall(r"(\w+) (\d+)", server.log.split("spent:")[1])}
+    rest = whole - spent["in_model"] - spent["timing"] - spent["writing"]
+    times = [spent["writing"], rest, spent["model_thread"] - spent["in_model"]]
+    return [n / (streams * tokens) for n in (spent["writes"], *(ns / 1000 for ns in times))]
 
 
-def bare_us(streams: int, tokens: int, size: int) -> float:
-    with socket.create_server(("127.0.0.1", 0), backlog=streams) as listener:
-        if not (reader := os.fork()):
-            drain([socket.create_connection(listener.getsockname()) for _ in range(streams)], b"never")
-            os._exit(0)
-        connections = [listener.accept()[0] for _ in range(streams)]
-    for connection in connections:
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    data, spent = b"x" * size, 0.0
-    for _ in range(tokens):
-        time.sleep(200e-6 + 50e-6 * streams)
-        before, start = time.thread_time(), time.thread_time()
-        for connection in connections:
-            connection.send(data)
-        spent += time.thread_time() - start - (start - before)
-    for connection in connections:
-        connection.close()
-    os.waitpid(reader, 0)
-    return 1e6 * spent / (streams * tokens)
-
-
-def with_a_server(model: Path) -> None:
-    print("\n| streams x tokens | usage | bytes | ponder, µs | bare write, µs | ratio |\n|---|---|---|---|---|---|")
-    for streams, tokens in ((1, 8192), (8, 2048), (64, 512)):
+def with_a_server(model: Path, binaries: list[Path]) -> None:
+    print("\n| build | streams x tokens | usage | writes | the write, µs | the rest, µs | on the model's thread, µs |")
+    print("|---|---|---|---|---|---|---|")
+    for streams, tokens in ((1, 4096), (8, 1024), (64, 512)):
         for usage in (False, True):
-            runs = []
-            for _ in range(3):
-                spent, size = server_us(model, streams, tokens, usage)
-                runs.append((spent, bare_us(streams, tokens, size)))
-            ours, bare = (statistics.median(column) for column in zip(*runs, strict=True))
-            kind = "continuous" if usage else "off"
-            print(
-                f"| {streams} x {tokens} | {kind} | {size} | {ours:.1f} | {bare:.1f} | {ours / bare:.1f} |", flush=True
-            )
+            rounds = [[server_costs(binary, model, streams, tokens, usage) for binary in binaries] for _ in range(3)]
+            for binary, runs in zip(binaries, zip(*rounds, strict=True), strict=True):
+                medians = " | ".join(f"{statistics.median(column):.2f}" for column in zip(*runs, strict=True))
+                kind = "continuous" if usage else "off"
+                print(f"| {binary.name} | {streams} x {tokens} | {kind} | {medians} |", flush=True)
 
 
 if __name__ == "__main__":
     if "--server-only" not in sys.argv:
         without_a_server(Path(sys.argv[1]))
-    with_a_server(Path(sys.argv[1]))
+    with_a_server(Path(sys.argv[1]), [Path(name) for name in sys.argv[3:]] or [ROOT / "build" / "ponder-scripted"])

@@ -1,5 +1,6 @@
 """HTTP itself, and many clients at once: variety, limits, bad days and shutting down."""
 
+import http.client
 import json
 import os
 import random
@@ -212,6 +213,25 @@ def test_stalled_clients_are_dropped_and_delay_nobody(models):
         assert all(read_to_end(half).startswith(b"HTTP/1.1 408 ") for half in (half_head, half_body))
         wait_until(lambda: "the client left" in server.log, "the one that reads nothing is dropped")
         deaf.close()
+
+
+def test_a_client_that_pauses_holds_up_no_step_and_loses_nothing(models):
+    asked = {"prompt": "a", "n": 8, "max_tokens": 200, "ignore_eos": True, "seed": 1, "return_token_ids": True}
+
+    # Each chunk names the model, so a long name makes the reply far more than a socket holds.
+    with Server(models / "qwen3", "--served-model-name", "m" * 10000, "--timeout", 3600) as server:
+        with server.begin(TEXT, stream=True, **asked) as connection:
+            wait_until(lambda: server.metric("generation_tokens_total") == 8 * 200, "the model is done")
+            expected = [choice["token_ids"] for choice in server.post(TEXT, **asked)["choices"]]
+            response = http.client.HTTPResponse(connection)
+            response.begin()
+            *events, done, _ = response.read().split(b"\n\n")
+
+    got = [[] for _ in expected]
+    for event in events:
+        (choice,) = json.loads(event.removeprefix(b"data: "))["choices"]
+        got[choice["index"]] += choice["token_ids"]
+    assert got == expected and done == b"data: [DONE]"
 
 
 def few_descriptors():
