@@ -110,7 +110,7 @@ def test_the_summary_stays_short_when_everything_fails(fake):
     failing = (fake / "test").read_text()
     write_program(fake / "measure", f"[ $1 = card ] && echo '=> 2 x sm_89, FP8 prompts possible' && exit\n{failing}")
     status, screen, _ = check(fake)
-    assert status == 1 and screen.count("FAILED, in") == 15 and len(screen) < 12000
+    assert status == 1 and screen.count("FAILED, in") == 16 and len(screen) < 12000
 
 
 def test_a_feature_that_fails_the_trial_is_turned_off_for_the_rest(fake):

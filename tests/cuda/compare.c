@@ -88,17 +88,23 @@ static int ascending(const void *a, const void *b) {
     return (x > y) - (x < y);
 }
 
+static bool makes_choices(const Model *m) {  // of experts, or of positions
+    for (int i = 0; i < m->n_layers; i++)
+        if (m->layers[i].sparse || m->layers[i].latent.indexer.top_k) return true;
+    return false;
+}
+
 // Repeats a step until it has given a few rows, and judges them.
 static void try_step(Trial *t, int n, int count) {
     int position = t->lengths[0];
     t->errors.count = 0;
     while (t->errors.count < FEWEST_ROWS) step(t, n, count);
 
-    // A near tie between two experts may rightly go either way, so there a quarter of the rows are forgiven.
+    // A near tie may rightly go either way, so where there are choices a quarter of the rows are forgiven.
     int rows = t->errors.count;
     qsort(t->errors.items, rows, sizeof(double), ascending);
     double worst = t->errors.items[rows - 1];
-    double judged = t->cpu->layers[0].sparse ? t->errors.items[rows - 1 - rows / 4] : worst;
+    double judged = makes_choices(t->cpu) ? t->errors.items[rows - 1 - rows / 4] : worst;
     bool ok = judged < t->tolerance;
     if (!ok) t->failed = true;
 

@@ -14,19 +14,20 @@ ALL_SECONDS=460
 STEPS="\
 card         10  The card, and the speed of its memory
 start        15  The trial that ponder makes of a GPU when it starts
-kernels      35  Instructions and operations against plain C
+kernels      40  Instructions and operations against plain C
 layers       40  Layers of real widths against the CPU
-serve        40  ponder serve, with the shape of Qwen3-8B-FP8
+families     30  The same for Gemma 4, gpt-oss and DeepSeek-V3.2
+serve        35  ponder serve, with the shape of Qwen3-8B-FP8
 8b           30  Steps of Qwen3-8B-FP8
-fp8-cache    30  The same with --kv-cache-dtype fp8
+fp8-cache    25  The same with --kv-cache-dtype fp8
 fp8-prompts  25  The same with --fp8-prompts
 int4         20  The same with --quantization int4
-two-cards    30  Qwen3.8-27B-FP8 with --pipeline-parallel-size 2
+two-cards    25  Qwen3.8-27B-FP8 with --pipeline-parallel-size 2
 eager        15  ponder serve with --enforce-eager
-graphs       20  ponder serve with --speculate ngram
+graphs       15  ponder serve with --speculate ngram
 sweep        20  Tiles and splits
-27b          45  Steps of Qwen3.8-27B-FP8
-moe          35  Steps of Qwen3-30B-A3B-FP8
+27b          35  Steps of Qwen3.8-27B-FP8
+moe          30  Steps of Qwen3-30B-A3B-FP8
 ptx          25  The code for older cards, compiled by the driver from its PTX
 sanitizer    25  compute-sanitizer"
 
@@ -40,12 +41,27 @@ HYBRID='"model_type": "qwen3_5_text", "num_hidden_layers": 64, "hidden_size": 51
 SPARSE='"model_type": "qwen3_moe", "num_hidden_layers": 48, "hidden_size": 2048, "head_dim": 128,
     "num_attention_heads": 32, "num_key_value_heads": 4, "vocab_size": 151936, "num_experts": 128,
     "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": true, "max_position_embeddings": 40960'
+# These three have real heads and widths, but fewer experts than the real ones, which take long to make up. GEMMA is
+# the E4B with the 26B's experts, and SLIDING_FIRST makes two layers one of each kind.
+SLIDING_FIRST='"layer_types": ["sliding_attention", "full_attention"], "max_position_embeddings": 131072'
+GEMMA="$SLIDING_FIRST"', "model_type": "gemma4_text", "hidden_size": 2560, "intermediate_size": 10240,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 256, "global_head_dim": 512, "sliding_window": 512,
+    "hidden_size_per_layer_input": 256, "vocab_size_per_layer_input": 8192, "final_logit_softcapping": 30,
+    "enable_moe_block": true, "num_experts": 16, "top_k_experts": 8, "moe_intermediate_size": 704'
+OSS="$SLIDING_FIRST"', "model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880,
+    "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "sliding_window": 128,
+    "num_local_experts": 8, "num_experts_per_tok": 4'
+LATENT='"model_type": "deepseek_v32", "hidden_size": 7168, "intermediate_size": 2048, "num_attention_heads": 128,
+    "q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128,
+    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048, "first_k_dense_replace": 1, "n_routed_experts": 16,
+    "n_group": 4, "topk_group": 2, "num_experts_per_tok": 4, "moe_intermediate_size": 256,
+    "max_position_embeddings": 163840'
 TWO_LAYERS='"num_hidden_layers": 2'
 ALTERNATING="$HYBRID"', "full_attention_interval": 2' # so that two layers are one of each kind
 
 # The sizes on a card. `rehearse` shrinks them.
 longest=600 fp8_longest=600 sequences=64 length=200 shrunken='' flags='' patience=1
-few_tests='fp8_codes embedding split norm_picks summaries experts deltanet fp8_cache' ptx_tests='fp8 layout'
+few_tests='fp8_codes embedding split norm_picks summaries experts deltanet fp8_cache wide_heads_split an_indexer_chooses' ptx_tests='fp8 layout'
 
 rehearse() {
     longest=70 fp8_longest=257 sequences=2 length=3 patience=100 ptx_tests=fp8_codes
@@ -54,7 +70,9 @@ rehearse() {
     shrunken=", $TWO_LAYERS"', "hidden_size": 64, "intermediate_size": 64, "vocab_size": 256, "head_dim": 64,
         "num_attention_heads": 1, "num_key_value_heads": 1, "max_position_embeddings": 1024,
         "linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_key_head_dim": 16,
-        "linear_value_head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32'
+        "linear_value_head_dim": 16, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32,
+        "vocab_size_per_layer_input": 256, "hidden_size_per_layer_input": 16, "top_k_experts": 2, "q_lora_rank": 32,
+        "n_group": 2, "topk_group": 1, "index_n_heads": 8, "index_topk": 512'
     echo "This is the emulator, at small sizes: the times mean nothing." >> "$work/summary"
 }
 
@@ -122,6 +140,11 @@ do_step() {
         compare '8B ' $longest "$DENSE"
         compare 27B $longest "$ALTERNATING"
         compare MoE $longest "$SPARSE"
+        ;;
+    families)
+        compare 'Gemma 4 ' $longest "$GEMMA, $FEW_WORDS"
+        compare 'gpt-oss ' $longest "$OSS, $FEW_WORDS"
+        compare DeepSeek $longest "$LATENT, $FEW_WORDS"
         ;;
     serve) serve one,top_k,penalty,top_p,flat "$DENSE" ;;
     8b) measure "$DENSE" ;;

@@ -213,7 +213,7 @@ static double time_product(const Bench &bench, const Case &c, int tokens, int si
             }
             MatmulArgs args = matmul_args(gpu, out, in, c.epilogue);
             args.w = w;
-            args.activation = SILU;
+            args.gating.activation = SILU;
             launch_matmul(gpu, args, size, grid);
         }
     };

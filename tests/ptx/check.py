@@ -24,10 +24,10 @@ UNREADABLE = 4  # the interpreter's exit status for PTX that it does not know
 # Interpreting is slow, so all targets run the small tests, and share out the large ones. These are parts of names.
 SMALL_TESTS = ["documented", "fp8_codes", "rounded_to_even", "embedding", "each_kernel_of_a_layer"]
 LARGE_TESTS = {
-    80: ["formats_convert", "tensor_cores_cut", "parts_of_a_linear", "an_fp8_cache", "bank_conflicts"],
-    89: ["prompts_in_fp8_match", "a_model_with_fp8_experts", "packed_parts"],
-    90: ["products_are_right_in_every_tile", "attention_splits", "a_hybrid_and_its_mtp_head"],
-    120: ["prompts_in_fp8_stay_near", "a_dense_model", "packed_experts"],
+    80: ["formats_convert", "tensor_cores_cut", "parts_of_a_linear", "an_fp8_cache", "bank_conflicts", "an_f32_input"],
+    89: ["prompts_in_fp8_match", "a_model_with_fp8_experts", "packed_parts", "small_operations", "each_head"],
+    90: ["products_are_right_in_every_tile", "attention_splits", "a_hybrid_and_its_mtp_head", "an_indexer_chooses"],
+    120: ["prompts_in_fp8_stay_near", "a_dense_model", "packed_experts", "wide_heads_split", "routers_choose"],
 }
 
 # What may be wrong with an asm statement, as a pattern in its PTX and a replacement. All are still valid PTX.
