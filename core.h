@@ -359,7 +359,8 @@ typedef struct {
     Limits limits;
     int n_pages, n_slots;  // of the cache. A model without DeltaNet has no slots
     const char *device;
-    bool is_gpu, has_drafter;  // a drafter is an MTP head
+    bool is_gpu, has_experts;
+    bool has_drafter;  // an MTP head
     double weight_bytes, page_bytes, slot_bytes;
     double active_bytes, active_flops;  // one token's reading, and its arithmetic in the layers' matrices
 } ModelInfo;

@@ -21,12 +21,13 @@
 
 #include "api/mailbox.h"
 #include "core.h"
+#include "lib/widths.h"
 
 // ---- 1. Sequences -----------------------------------------------------------
 // A sequence is a prompt and one reply to it. Its tokens up to n_computed have been through the model, and
 // the rest are pending. In prefill much of the prompt is pending; in decode, only the token just drawn.
 
-enum { NONE = -1, MAX_DRAFTS = 15 };
+enum { NONE = -1 };
 
 typedef struct {      // a sequence's recurrent state (section 6)
     int slot;         // where it is, or NO_SLOT
@@ -35,12 +36,11 @@ typedef struct {      // a sequence's recurrent state (section 6)
     int latest_page;  // the page with its latest snapshot, or NONE
 } Recurrence;
 
-// Guesses at a sequence's next tokens (section 7). `count` were guessed, and at most `length` of them run.
-// That starts at 0, gains 1 for each right guess up to the option max_drafts, and is halved by a wrong one.
-typedef struct {
-    int ids[MAX_DRAFTS], count, length;
-    int *ngrams;  // by a hash of three tokens: the position that last followed them, or 0
-    int n_indexed, copy_from;
+typedef struct {  // guesses at a sequence's next tokens (section 7)
+    Guesses guesses;
+    int n_chosen;                 // the first so many are worth running
+    Lookup *lookup;               // what makes them from its own text...
+    float n_right, n_guessed;     // ...or how well the MTP head has made them, lately
 } Drafts;
 
 typedef enum { NOT_WATCHING, FITS_SO_FAR, HAS_STRAYED } Watch;  // of the grammar, over a call in a thought
@@ -136,6 +136,8 @@ struct EngineCore {
     int *snapshot_pages;   // (slots) the reverse
     ARRAY(int) waypoints;  // the pages whose snapshot is only a waypoint, the oldest first
     int *sources;          // section 7: (tokens) for Batch.sources
+    Widths widths;
+    double mtp_cost;  // of one pass of the MTP head, as a share of a step
 };
 
 static int pending(const Sequence *s) { return s->tokens.count - s->n_computed; }
@@ -152,8 +154,10 @@ static bool find_slot(EngineCore *e, const Sequence *s, int n_promised);
 static void assign_slots(EngineCore *e);
 static void keep_states(EngineCore *e, const Chunk *chunk);
 
-// The calls to section 7. Without --speculate there are no drafts.
-static void propose_drafts(EngineCore *e);
+// The calls to section 7. With --speculate none there are no drafts.
+static void start_speculation(EngineCore *e);
+static void propose_drafts(EngineCore *e, double step_seconds);
+static void choose_drafts(EngineCore *e);
 static int schedule_drafts(EngineCore *e, Sequence *s);
 static bool accept_draft(EngineCore *e, Chunk *chunk, int drawn);
 
@@ -251,7 +255,7 @@ static void release_cache(EngineCore *e, Sequence *s) {
     s->page_table.count = 0;
     s->n_published = 0;
     s->n_computed = 0;
-    s->drafts.count = 0;
+    s->drafts.guesses.count = 0;
     s->last_step = 0;
 }
 
@@ -545,7 +549,7 @@ static void add_chunk(EngineCore *e, Sequence *s, int count, int n_drafts) {
 
     for (int i = 0; i < span->count; i++) {
         int position = s->n_computed + i;
-        int id = i < count ? s->tokens.items[position] : s->drafts.ids[i - count];
+        int id = i < count ? s->tokens.items[position] : s->drafts.guesses.ids[i - count];
         e->tokens[b->n_tokens] = (Token){.id = id, .position = position, .span = b->n_spans, .save = NO_SLOT};
 
         // Logits are dear. Ask for them only where the next token is unknown, or its logprob is wanted.
@@ -590,6 +594,7 @@ static void build_batch(EngineCore *e) {
         .tokens = e->tokens, .spans = e->spans, .outputs = e->outputs, .temperatures = e->temperatures};
 
     // Decodes come first: every reply in progress gets its token.
+    choose_drafts(e);
     for (int i = 0; i < e->running.count; i++) {
         Sequence *s = e->running.items[i];
         if (pending(s) != 1) continue;
@@ -833,7 +838,7 @@ static bool run_batch(EngineCore *e, Error *error) {
     e->statistics.model_seconds += now - start;
     e->statistics.sampling_seconds += clock_seconds() - now;
     for (int i = 0; i < b->n_spans; i++) job_deliver(e->chunks[i].sequence->job);
-    if (ok) propose_drafts(e);
+    if (ok) propose_drafts(e, now - start);
 
     // Move each sequence past the tokens that are now in the cache.
     for (int i = 0; i < b->n_spans; i++) {
@@ -867,7 +872,7 @@ static void close_sequence(Sequence *s) {
     if (s->constraint) s->job->request.constraint.end(s->constraint);
     free(s->tokens.items);
     free(s->page_table.items);
-    free(s->drafts.ngrams);
+    lookup_close(s->drafts.lookup);
     job_release(s->job);  // its reader may free the job, and s with it, from here on
 }
 
@@ -905,9 +910,7 @@ EngineCore *engine_core_open(Model *model, const Options *options, const Markers
     const ModelInfo *info = model_info(model);
     EngineCore *e = allocate(1, sizeof *e);
     *e = (EngineCore){.model = model, .info = *info, .options = *options, .markers = markers, .inbox = inbox};
-    if (options->speculate) e->options.speculate = info->has_drafter ? SPECULATE_MTP : SPECULATE_NGRAM;
-    if (!options->max_drafts) e->options.max_drafts = info->has_drafter ? 3 : 7;
-    e->options.max_drafts = MIN(e->options.max_drafts, MAX_DRAFTS);
+    start_speculation(e);
     e->seconds_per_token = info->active_flops / (info->is_gpu ? 1e14 : 1e11);  // a guess, until it is timed
 
     // The cache. Other programs live in a CPU's memory too, so there ended requests keep only 4 GiB of pages.
@@ -1175,19 +1178,45 @@ static void keep_states(EngineCore *e, const Chunk *chunk) {
 // The step yields three tokens. n_computed goes from 40 to 43, and "fox" is pending. The key and value of
 // "dog" are left at position 43, where nothing reads them and "fox" overwrites them in the next step. No page
 // is published before n_computed has passed its end, so no other sequence can see them either.
+//
+// Drafts come from the model's MTP head if it has one, and otherwise from the text itself (lib/lookup.c). Each
+// has a chance of being right. lib/widths.c weighs those against the time that a wider step takes.
 
 enum { MAX_MTP_SEQUENCES = 16 };  // with more sequences than this in a step, no MTP drafts are made
 
-// How many of a sequence's drafts go into this step. They must displace nobody.
-static int schedule_drafts(EngineCore *e, Sequence *s) {
-    const Limits *limits = &e->info.limits;
-    int n = MIN(s->drafts.count, s->drafts.length);
-    n = MIN(n, limits->max_context - s->tokens.count - 1);
+// Until steps have been timed, this is what one more token is taken to cost. With experts it reads its own.
+static void start_speculation(EngineCore *e) {
+    float slope = e->info.is_gpu ? 0.02f : 0.06f;
+    e->widths = widths_start(e->info.has_experts ? 0.3f : slope);
+    e->mtp_cost = 0.1;
+    if (!e->options.max_drafts) e->options.max_drafts = e->info.has_drafter ? 3 : MAX_GUESSES;
+    e->options.max_drafts = MIN(e->options.max_drafts, MAX_GUESSES);
+}
 
-    // Past so many tokens, a step is bound by arithmetic and drafts are no longer free.
-    int most_tokens = MIN(limits->max_outputs, e->info.is_gpu ? 64 : 16);
+// Only `auto` goes by the clock. On a GPU it does not, since there the batch changes a reply's last bits.
+static bool is_timed(const EngineCore *e) { return e->options.speculate == SPECULATE_AUTO && !e->info.is_gpu; }
+
+// Shares out a step's drafts. Beside a prompt there are none: that step is bound by arithmetic already.
+static void choose_drafts(EngineCore *e) {
+    int n = e->running.count;
+    int room = MIN(e->info.limits.max_outputs, e->info.is_gpu || is_timed(e) ? MAX_WIDTH : 16) - n;
+    for (int i = 0; i < n; i++) {
+        e->running.items[i]->drafts.n_chosen = 0;
+        if (pending(e->running.items[i]) > 1) room = 0;
+    }
+    if (room <= 0 || !e->options.speculate) return;
+
+    const Guesses *guesses[MAX_WIDTH] = {0};
+    int counts[MAX_WIDTH];
+    for (int i = 0; i < n; i++) guesses[i] = &e->running.items[i]->drafts.guesses;
+    widths_choose(counts, &e->widths, guesses, n, room);
+    for (int i = 0; i < n; i++) e->running.items[i]->drafts.n_chosen = counts[i];
+}
+
+// How many of a sequence's drafts go into this step. They must take nobody's pages or slots.
+static int schedule_drafts(EngineCore *e, Sequence *s) {
+    int n = MIN(s->drafts.n_chosen, e->info.limits.max_context - s->tokens.count - 1);
     int n_taken = e->running.count + e->batch.n_tokens - e->batch.n_spans;  // one each, and the drafts so far
-    n = MIN(n, most_tokens - n_taken);
     if (is_hybrid(e)) n = MIN(n, e->slots.n_free - n_taken);
 
     if (n <= 0 || !reserve_pages(e, s, s->tokens.count + n, e->running.count)) return 0;
@@ -1196,48 +1225,19 @@ static int schedule_drafts(EngineCore *e, Sequence *s) {
 
 // Compares the token just drawn with the next draft. Returns true if the next row of logits can be used.
 static bool accept_draft(EngineCore *e, Chunk *chunk, int drawn) {
-    Drafts *drafts = &chunk->sequence->drafts;
-    if (chunk->n_accepted == drafts->count) return false;
+    Drafts *d = &chunk->sequence->drafts;
+    if (chunk->n_accepted == d->guesses.count) return false;
 
-    // Right guesses lengthen the next step's drafts, and a wrong one halves them. A guess counts even if it
-    // was not in the batch: so a sequence that guesses badly pays nothing, and can still earn its way back.
-    if (drafts->ids[chunk->n_accepted] != drawn) {
-        drafts->length /= 2;
-        return false;
-    }
-    drafts->length = MIN(drafts->length + 1, e->options.max_drafts);
-    if (chunk->n_accepted == chunk->n_drafts) return false;
+    // A guess counts even if it was not in the batch, so that a poor guesser can earn its way back.
+    bool is_right = d->guesses.ids[chunk->n_accepted] == drawn;
+    d->n_right = 0.95f * d->n_right + (is_right ? 1.0f : 0.0f);
+    d->n_guessed = 0.95f * d->n_guessed + 1;
+    if (!is_right || chunk->n_accepted == chunk->n_drafts) return false;
 
     chunk->n_accepted++;
     chunk->n_kept++;
     e->statistics.drafts_accepted++;
     return true;
-}
-
-// N-gram drafts (prompt lookup): guess that the last three tokens are followed by what followed them before.
-static void draft_with_ngrams(const EngineCore *e, Sequence *s) {
-    enum { TABLE_SIZE = 1 << 16 };
-    Drafts *d = &s->drafts;
-    const int *text = s->tokens.items;
-    if (!d->ngrams) d->ngrams = allocate(TABLE_SIZE, sizeof *d->ngrams);
-
-    // Index each new token. Stay with the passage being copied while it matches, or else look for another.
-    for (int end = MAX(d->n_indexed + 1, 3); end <= s->tokens.count; end++) {
-        uint64_t last_three = (uint64_t)text[end - 3] << 42 | (uint64_t)text[end - 2] << 21 | text[end - 1];
-        int *followed_at = &d->ngrams[scramble(last_three) % TABLE_SIZE];
-        bool still_matches = d->copy_from && text[d->copy_from] == text[end - 1];
-        d->copy_from = still_matches ? d->copy_from + 1 : *followed_at;
-        *followed_at = end;
-    }
-    d->n_indexed = s->tokens.count;
-    if (!d->copy_from) return;
-
-    // Copy from there. A copy that reaches the end of the text goes on into the drafts themselves.
-    d->count = e->options.max_drafts;
-    for (int i = 0; i < d->count; i++) {
-        int from = d->copy_from + i;
-        d->ids[i] = from < s->tokens.count ? text[from] : d->ids[from - s->tokens.count];
-    }
 }
 
 // Multi-token prediction (MTP): some models come with a small extra layer, trained to guess the token after
@@ -1250,6 +1250,19 @@ typedef struct {
     Span spans[MAX_MTP_SEQUENCES];
 } MtpPass;
 
+// That the head's next guess is right, and all its others. It starts with the credit of two right in three.
+static float next_mtp_chance(const Drafts *d) {
+    float so_far = d->guesses.count ? d->guesses.chances[d->guesses.count - 1] : 1;
+    return so_far * (d->n_right + 2) / (d->n_guessed + 3);
+}
+
+// A guess must pay for the pass that makes it, and for the row that checks it.
+static bool is_worth_a_pass(const EngineCore *e, const Drafts *d) {
+    int n = e->batch.n_spans;
+    double row = n * (e->widths.costs[n + 1] / e->widths.costs[n] - 1);
+    return d->guesses.count < e->options.max_drafts && next_mtp_chance(d) > e->mtp_cost + row;
+}
+
 // The first pass is the whole step again, each token replaced by the next. So the layer's cache has no gaps.
 static void plan_first_mtp_pass(EngineCore *e, MtpPass *pass) {
     int n = 0;
@@ -1260,9 +1273,9 @@ static void plan_first_mtp_pass(EngineCore *e, MtpPass *pass) {
         token->id = s->tokens.items[MIN(token->position + 1, newest)];
         e->sources[row] = row;
 
-        // The row that now holds the newest token gives the first draft. A poor guesser tries one step in 4.
+        // The row that now holds the newest token gives the first draft. A poor guesser tries one step in 16.
         if (token->position + 1 != newest || s->finished || e->batch.n_spans > MAX_MTP_SEQUENCES) continue;
-        if (!s->drafts.length && e->n_steps % 4) continue;
+        if (!is_worth_a_pass(e, &s->drafts) && e->n_steps % 16) continue;
         pass->sequences[n] = s;
         pass->rows[n] = row;
         n++;
@@ -1279,9 +1292,9 @@ static void plan_next_mtp_pass(EngineCore *e, MtpPass *pass) {
     int n = 0;
     for (int i = 0; i < pass->batch.n_outputs; i++) {
         Sequence *s = pass->sequences[i];
-        const Drafts *d = &s->drafts;
+        const Guesses *d = &s->drafts.guesses;
         int position = s->tokens.count - 2 + d->count;  // one before the guess's own, as in the first pass
-        if (d->count >= d->length || position >= e->info.limits.max_context) continue;
+        if (!is_worth_a_pass(e, &s->drafts) || position >= e->info.limits.max_context) continue;
         if (!reserve_pages(e, s, position + 1, e->running.count)) continue;
 
         pass->tokens[n] =
@@ -1297,32 +1310,47 @@ static void plan_next_mtp_pass(EngineCore *e, MtpPass *pass) {
     pass->batch.n_tokens = pass->batch.n_spans = pass->batch.n_outputs = n;
 }
 
-static void draft_with_mtp(EngineCore *e) {
+static void draft_with_mtp(EngineCore *e, double step_seconds) {
     MtpPass pass;
     plan_first_mtp_pass(e, &pass);
     while (pass.batch.n_tokens) {
         Error ignored;  // drafts are only a help
+        double start = clock_seconds();
         if (!model_draft(e->summaries, e->model, &pass.batch, &ignored)) return;
+        if (is_timed(e) && pass.batch.n_outputs)
+            e->mtp_cost += (fmin((clock_seconds() - start) / step_seconds, 1) - e->mtp_cost) / 8;
 
         // The likeliest token of each output is the next draft.
         for (int i = 0; i < pass.batch.n_outputs; i++) {
             const Summary *summary = &e->summaries[i];
             Drafts *d = &pass.sequences[i]->drafts;
-            d->ids[d->count++] = isfinite(summary->log_sum) ? summary->best[0].id : 0;
+            d->guesses.ids[d->guesses.count] = isfinite(summary->log_sum) ? summary->best[0].id : 0;
+            d->guesses.chances[d->guesses.count] = next_mtp_chance(d);
+            d->guesses.count++;
         }
         plan_next_mtp_pass(e, &pass);
     }
 }
 
-// After a step's draws: replaces its drafts with guesses for the next step.
-static void propose_drafts(EngineCore *e) {
+// After a step's draws: learns from its time, and replaces its drafts with guesses for the next step.
+static void propose_drafts(EngineCore *e, double step_seconds) {
+    if (!e->options.speculate) return;
+    bool only_decodes = true;
     for (int i = 0; i < e->batch.n_spans; i++) {
-        Sequence *s = e->chunks[i].sequence;
-        s->drafts.count = 0;
+        const Chunk *chunk = &e->chunks[i];
+        Sequence *s = chunk->sequence;
+        Drafts *d = &s->drafts;
+        d->guesses.count = 0;
+        if (chunk->span->count != 1 + chunk->n_drafts) only_decodes = false;
 
         // n_computed has not yet moved past this step's tokens.
-        bool will_decode = !s->finished && pending(s) - e->chunks[i].n_kept == 1;
-        if (e->options.speculate == SPECULATE_NGRAM && will_decode) draft_with_ngrams(e, s);
+        bool will_decode = !s->finished && pending(s) - chunk->n_kept == 1;
+        if (e->info.has_drafter || !will_decode) continue;
+        if (!d->lookup) d->lookup = lookup_open(s->n_prompt);
+        int most = MIN(e->options.max_drafts, s->job->request.rules.max_tokens - s->usage.completion - 1);
+        lookup_guess(&d->guesses, d->lookup, s->tokens.items, s->tokens.count, most, 0.02f);
     }
-    if (e->options.speculate == SPECULATE_MTP) draft_with_mtp(e);
+
+    if (is_timed(e) && only_decodes) widths_learn(&e->widths, e->batch.n_spans, e->batch.n_tokens, step_seconds);
+    if (e->info.has_drafter) draft_with_mtp(e, step_seconds);
 }

@@ -118,8 +118,8 @@ static const Flag flags[] = {
     {"--quantization -q", "none|fp8|int8|int4", LOAD, CHOICE, AT(engine.quantization), 0, 0,
      "convert the weights at load"},
     {"--speculate", "none|ngram|mtp|auto", TALK, CHOICE, AT(engine.speculate), 0, 0,
-     "guess ahead; replies stay the same"},
-    {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "guesses a step (7; mtp 3)"},
+     "guess ahead; replies stay the same (auto)"},
+    {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "the most guesses a step (15; mtp 3)"},
     {"--load-format", "auto|safetensors|dummy", LOAD, LAST, AT(engine.dummy_weights), 0, 0, "dummy makes random weights"},
     {"--max-model-len --context-length --ctx-size -c", "N", LOAD, INTEGER, AT(engine.max_model_len), -1, 1 << 24,
      "the longest prompt plus reply (the model's)"},
@@ -551,6 +551,7 @@ static Settings default_settings(void) {
 
 bool settings_read(Settings *s, int command, char **arguments, Error *error) {
     *s = default_settings();
+    if (command & TALK) s->engine.speculate = SPECULATE_AUTO;
 
     // Nothing after "--" is a flag. Nor is "-", which stands for standard input.
     bool flags_ended = false;

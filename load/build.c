@@ -62,6 +62,8 @@ static Model *start_stage(const Config *c, Placement place, int stage, const Opt
                           .device = b->name,
                           .is_gpu = b->is_gpu,
                           .has_drafter = m->has_drafter};
+    for (int i = 0; i < c->n_layers; i++)
+        if (c->layers[i].sparse) m->info.has_experts = true;
     m->n_layers = c->n_layers;
     m->layers = allocate(c->n_layers + 1, sizeof *m->layers);
     m->n_ropes = c->n_ropes;

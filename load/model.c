@@ -102,7 +102,8 @@ static Config config_for_trial(const Config *c, const Tensors *tensors, const Op
     return tried;
 }
 
-static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options o, Error *error) {
+static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options asked, Error *error) {
+    Options o = asked;
     if (!o.dummy_weights && !checkpoint_read_tensors(checkpoint, error)) return NULL;
     if (o.max_model_len > c->context) {
         error_set(error, "--max-model-len %d is more than the model's %d positions", o.max_model_len,
@@ -110,8 +111,8 @@ static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options 
         return NULL;
     }
     const Tensors *tensors = o.dummy_weights ? NULL : checkpoint->tensors;
-    if (o.speculate == SPECULATE_AUTO)
-        o.speculate = has_mtp_head(c, tensors) ? SPECULATE_MTP : SPECULATE_NGRAM;
+    bool may_go_without_head = o.speculate == SPECULATE_AUTO && tensors && has_mtp_head(c, tensors);
+    if (o.speculate == SPECULATE_AUTO) o.speculate = may_go_without_head ? SPECULATE_MTP : SPECULATE_NGRAM;
 
     const Config tried = config_for_trial(c, tensors, &o);
     Model *m = start_on_best_device(&tried, &o, error);
@@ -120,7 +121,14 @@ static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options 
     bool ok = o.quantization != QUANTIZE_INT4 || quantize_to_int4(m, c, checkpoint, &o, error);
     if (ok && build_fill(m, c, tensors, &o, error)) return m;
     model_close(m);
-    return NULL;
+    if (!ok || !may_go_without_head) return NULL;
+
+    // Nobody asked for the head, so a fault in it, or its size, must not keep the model from running.
+    Error with_head = *error;
+    asked.speculate = SPECULATE_NGRAM;
+    m = open_with_config(c, checkpoint, asked, error);
+    if (m) load_warning("the MTP head is not used: %s", with_head.message);
+    return m;
 }
 
 // The config does not outlive this call. All that the forward pass needs of it is then in the layers.

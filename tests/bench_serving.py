@@ -78,7 +78,7 @@ def speculation(model: str) -> None:
         "edit": f"Fix the spelling mistakes in this text:\n\n{misspelt}",
         "free": "Write a short story about a fox.",
     }
-    with Server(model, *THREADS) as plain, Server(model, *THREADS, "--speculate", "ngram") as guessing:
+    with Server(model, *THREADS, "--speculate", "none") as plain, Server(model, *THREADS) as guessing:
         for name, text in tasks.items():
             slow, fast = in_turns(5, *(partial(step_seconds, s, text, max_tokens=100) for s in (plain, guessing)))
             print(f"{name}: {1 / slow:.1f} tok/s, or {1 / fast:.1f} with n-grams: {slow / fast:.2f}x")

@@ -12,7 +12,7 @@ ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib load api examples test
 
 .PHONY: test test-c test-sdk test-all test-rest test-real test-slow test-threads test-memory mutants coverage \
         lint lint-c lint-layout lint-python bench-thinking bench-stream bench-serving bench-growth \
-        bench-shortcuts format venv
+        bench-shortcuts bench-replay bench-speculation format venv
 
 $(eval $(call variant,sanitized,$$(SANITIZE)))
 $(eval $(call variant,threads,-O1 -g -fsanitize=thread))
@@ -91,6 +91,15 @@ bench-thinking: ponder
 	$(PYTHON) tests/bench_thinking.py "$$(./ponder pull '$(or $(MODEL),$(THINKING_MODEL))')" \
 	    --plot build/thinking.svg $(FLAGS)
 
+build/bench-replay: $(addprefix build/release/,tests/bench_replay.o lib/lookup.o lib/widths.o lib/tables.o lib/base.o)
+	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS)
+
+bench-replay: build/bench-replay
+	$< tests/data/thoughts.txt
+
+bench-speculation: ponder
+	$(PYTHON) tests/bench_speculation.py time '$(or $(MODEL),$(THINKING_MODEL))' $(FLAGS)
+
 build/bench-shortcuts: $(OBJECTS) build/release/tests/bench_shortcuts.o
 	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS)
 
@@ -142,7 +151,7 @@ format:
 
 # What runs Python installs it first, so that each target works on a fresh clone.
 build/fixtures/made test-sdk test-threads test-memory test-slow mutants coverage lint-layout lint-python format \
-    bench bench-thinking bench-stream bench-serving bench-growth: | venv
+    bench bench-thinking bench-stream bench-serving bench-growth bench-speculation: | venv
 venv:
 	@scripts/setup.sh test
 

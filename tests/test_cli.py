@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 
+import checkpoints
 import pytest
 from paths import PONDER
 from serving import Server
@@ -95,25 +96,34 @@ def test_other_engines_rope_flags_change_the_config(models, flags, overrides):
 
 
 @pytest.mark.parametrize(
-    ("model", "line", "method", "most"),
+    ("model", "line", "most"),
     [
-        ("drafter", '--speculative-config {"method":"qwen3_next_mtp","num_speculative_tokens":2}', "mtp", 2),
-        ("drafter", "--speculative-algo NEXTN --speculative-num-steps 1 --speculative-eagle-topk 1", "mtp", 1),
-        ("drafter", "--speculate auto", "mtp", 3),
-        ("drafter", '--speculative-config {"method":"ngram","num_speculative_tokens":4}', "ngram", 4),
-        ("qwen3", "--speculative-config.method mtp", "ngram", 7),  # it has no such head
+        ("drafter", '--speculative-config {"method":"qwen3_next_mtp","num_speculative_tokens":2}', 2),
+        ("drafter", "--speculative-algo NEXTN --speculative-num-steps 1 --speculative-eagle-topk 1", 1),
+        ("drafter", '--speculative-config {"method":"ngram","num_speculative_tokens":4}', 4),
+        ("qwen3", "--speculative-config.method mtp", 15),  # it has no such head
+        ("drafter", "", 3),
+        ("qwen3", "", 15),
+        ("qwen3", "--speculate none", 0),
     ],
 )
-def test_other_engines_flags_for_speculation_turn_it_on(models, model, line, method, most):
-    def drafted(*flags):
-        with Server(models / model, *flags) as server:
-            for bias in ({}, {ord("a"): 100}):
-                asked = {"max_tokens": 100, "temperature": 0, "logit_bias": bias, "ignore_eos": True}
-                server.post("/v1/completions", prompt="The tide", **asked)
-            assert "warning" not in server.log
-            return server.metric("spec_decode_num_draft_tokens_total")
+def test_speculation_is_on_by_default_and_other_engines_flags_set_it(models, model, line, most):
+    with Server(models / model, *line.split()) as server:
+        asked = {"max_tokens": 100, "temperature": 0, "logit_bias": {ord("a"): 100}, "ignore_eos": True}
+        server.post("/v1/completions", prompt="a" * 40, **asked)
+        assert "warning" not in server.log
+        drafted, kept = (server.metric(f"spec_decode_num_{kind}_tokens_total") for kind in ("draft", "accepted"))
+        assert (drafted > 0) == (most > 0) and drafted <= most * (100 - kept)  # which is the number of steps
 
-    assert drafted(*line.split()) == drafted("--speculate", method, "--num-speculative-tokens", most) > 0
+
+def test_a_head_that_cannot_be_used_is_an_error_only_if_it_was_asked_for(tmp_path):
+    tensors = checkpoints.make_weights(checkpoints.DRAFTER, 0, mtp=True)
+    del tensors["mtp.norm.weight"]
+    checkpoints.write_folder(tmp_path, checkpoints.DRAFTER.config, tensors)
+    command = [PONDER, "run", tmp_path, "hi", "--max-tokens", "2", "--device", "cpu"]
+    default, asked = (subprocess.run(command + more, capture_output=True, text=True) for more in ([], ["--speculate", "mtp"]))
+    assert default.returncode == 0 and "the MTP head is not used: the checkpoint has no tensor mtp.norm" in default.stderr
+    assert asked.returncode == 1 and "no tensor mtp.norm" in asked.stderr
 
 
 def test_flags_set_the_defaults_of_requests(models):
