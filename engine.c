@@ -38,9 +38,9 @@ typedef struct {      // a sequence's recurrent state (section 6)
 
 typedef struct {  // guesses at a sequence's next tokens (section 7)
     Guesses guesses;
-    int n_chosen;                 // the first so many are worth running
-    Lookup *lookup;               // what makes them from its own text...
-    float n_right, n_guessed;     // ...or how well the MTP head has made them, lately
+    int n_chosen;              // the first so many are worth running
+    Lookup *lookup;            // what makes them from its own text...
+    float n_right, n_guessed;  // ...or how well the MTP head has made them, lately
 } Drafts;
 
 typedef enum { NOT_WATCHING, FITS_SO_FAR, HAS_STRAYED } Watch;  // of the grammar, over a call in a thought
@@ -1179,8 +1179,8 @@ static void keep_states(EngineCore *e, const Chunk *chunk) {
 // "dog" are left at position 43, where nothing reads them and "fox" overwrites them in the next step. No page
 // is published before n_computed has passed its end, so no other sequence can see them either.
 //
-// Drafts come from the model's MTP head if it has one, and otherwise from the text itself (lib/lookup.c). Each
-// has a chance of being right. lib/widths.c weighs those against the time that a wider step takes.
+// Drafts come from the model's MTP head if it has one, and otherwise from the text itself (lib/lookup.c).
+// Each has a chance of being right. lib/widths.c weighs those against the time that a wider step takes.
 
 enum { MAX_MTP_SEQUENCES = 16 };  // with more sequences than this in a step, no MTP drafts are made
 
@@ -1194,7 +1194,9 @@ static void start_speculation(EngineCore *e) {
 }
 
 // Only `auto` goes by the clock. On a GPU it does not, since there the batch changes a reply's last bits.
-static bool is_timed(const EngineCore *e) { return e->options.speculate == SPECULATE_AUTO && !e->info.is_gpu; }
+static bool is_timed(const EngineCore *e) {
+    return e->options.speculate == SPECULATE_AUTO && !e->info.is_gpu;
+}
 
 // Shares out a step's drafts. Beside a prompt there are none: that step is bound by arithmetic already.
 static void choose_drafts(EngineCore *e) {
@@ -1351,6 +1353,7 @@ static void propose_drafts(EngineCore *e, double step_seconds) {
         lookup_guess(&d->guesses, d->lookup, s->tokens.items, s->tokens.count, most, 0.02f);
     }
 
-    if (is_timed(e) && only_decodes) widths_learn(&e->widths, e->batch.n_spans, e->batch.n_tokens, step_seconds);
+    if (is_timed(e) && only_decodes)
+        widths_learn(&e->widths, e->batch.n_spans, e->batch.n_tokens, step_seconds);
     if (e->info.has_drafter) draft_with_mtp(e, step_seconds);
 }

@@ -30,10 +30,10 @@ enum { DEPTH = 6, LONGEST = DEPTH - 1, ROOT = 0, NO_NODE = -1 };
 enum { MOST_NODES = 1 << PAIR_KEY_BITS };  // past this it learns no new runs
 enum { N_KINDS = LONGEST + 5 };            // of match: each length up to LONGEST, and then by powers of two
 
-typedef struct {              // a run of tokens
-    int count, n_followed;    // how often it has come; and how often with a token after it
-    int best, best_count;     // the commonest of those tokens. Among equals, the latest
-    int followed_at;          // where the latest of them is
+typedef struct {            // a run of tokens
+    int count, n_followed;  // how often it has come; and how often with a token after it
+    int best, best_count;   // the commonest of those tokens. Among equals, the latest
+    int followed_at;        // where the latest of them is
 } Node;
 
 typedef struct {
@@ -98,8 +98,9 @@ typedef struct {
 } Guess;
 
 // These were fitted to a real model's thoughts, by tests/bench_replay.c.
-static const float DOUBTS[DEPTH] = {30, 6.0f, 2.6f, 1.5f, 1.1f, 0.8f};  // as if so many other tokens had followed
-static const float COPY_CHANCES[] = {0.70f, 0.78f, 0.88f, 0.95f};     // for a match of under 8, 16, 32, or more
+static const float DOUBTS[DEPTH] = {30,   6.0f, 2.6f,
+                                    1.5f, 1.1f, 0.8f};             // as if so many other tokens had followed
+static const float COPY_CHANCES[] = {0.70f, 0.78f, 0.88f, 0.95f};  // for a match of under 8, 16, 32, or more
 
 // `copied` is the passage's next token, if there is a passage.
 static Guess guess_next(const Lookup *l, const Cursor *c, int copied) {

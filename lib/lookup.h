@@ -1,4 +1,5 @@
-/* lookup.h: guesses how a text of tokens goes on, from how it went on before. It is known as prompt lookup. */
+/* lookup.h: guesses how a text of tokens goes on, from how it went on before. It is known as prompt lookup.
+ */
 #ifndef PONDER_LOOKUP_H
 #define PONDER_LOOKUP_H
 

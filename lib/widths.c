@@ -25,12 +25,13 @@ Widths widths_start(float slope) {
     return w;
 }
 
-// One measurement of log(costs[wide] / costs[narrow]). The rises between them share the surprise in proportion
-// to their doubts, and then are less in doubt: a Kalman filter.
+// One measurement of log(costs[wide] / costs[narrow]). The rises between them share the surprise in
+// proportion to their doubts, and then are less in doubt: a Kalman filter.
 static void correct_rises(Widths *w, int narrow, int wide, float measured) {
     float surprise = measured - logf(w->costs[wide] / w->costs[narrow]);
 
-    // Times are off by a fifth. A large surprise is more likely an interruption than news, and counts for less.
+    // Times are off by a fifth. A large surprise is more likely an interruption than news, and counts for
+    // less.
     float variance = 0.2f * 0.2f + surprise * surprise / 2;
     for (int width = narrow + 1; width <= wide; width++) variance += w->doubts[width];
 
@@ -51,8 +52,8 @@ static void correct_rises(Widths *w, int narrow, int wide, float measured) {
     }
 }
 
-// The machine's pace changes with the context and with other programs. So a step is compared only with the one
-// just before it.
+// The machine's pace changes with the context and with other programs. So a step is compared only with the
+// one just before it.
 void widths_learn(Widths *w, int n_sequences, int width, double seconds) {
     if (width > MAX_WIDTH || !(seconds > 0)) return;
     if (n_sequences == w->n_sequences) {

@@ -20,8 +20,8 @@ typedef struct {
 Widths widths_start(float slope);  // what each further token is taken to cost, until steps have been timed
 void widths_learn(Widths *w, int n_sequences, int width, double seconds);
 
-// Each of n sequences has one token of its own in a step. This chooses how many of its guesses join it, and at
-// most `room` in all.
+// Each of n sequences has one token of its own in a step. This chooses how many of its guesses join it, and
+// at most `room` in all.
 void widths_choose(int *counts, const Widths *w, const Guesses *const *guesses, int n, int room);
 
 #endif

@@ -78,7 +78,7 @@ class Runner:
             port = listener.getsockname()[1]
         flags = ["--host", "127.0.0.1", "--port", port]
         if self.engine == "ponder":
-            command = self.command("serve", *flags)
+            command = self.command("serve", *flags, "--speculate", "none")
         else:  # it fills its whole cache at launch, so it gets no more than these requests need
             command = self.command("llama-server", *flags, "-np", STREAMS, "-c", 256 * STREAMS, "--no-warmup")
         with tempfile.TemporaryFile("w+") as log:

@@ -3,7 +3,8 @@
  *     build/bench-replay tests/data/thoughts.txt
  *
  * A reply does not depend on its drafts, so a recording tells exactly which would have been kept. The speeds
- * follow from an assumed cost for each further token in a step. tests/bench_speculation.py makes recordings. */
+ * follow from an assumed cost for each further token in a step. tests/bench_speculation.py makes recordings.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -72,7 +73,8 @@ int main(int argc, char **argv) {
             Totals totals = {0};
             for (int i = 0; i < all.count; i++) {
                 if (l == 0) replay(&totals, &all.items[i], lengths[0], slopes[s]);
-                if (l == 1 && all.items[i].n_reply > lengths[1]) replay(&totals, &all.items[i], INT32_MAX, slopes[s]);
+                if (l == 1 && all.items[i].n_reply > lengths[1])
+                    replay(&totals, &all.items[i], INT32_MAX, slopes[s]);
             }
             printf("| %s %d | %.2f | %.3f | %.3f |\n", l ? "longer than" : "the first", lengths[l], slopes[s],
                    totals.tokens / totals.steps, totals.tokens / totals.cost);

@@ -49,7 +49,7 @@ def step_seconds(server: Server, text: str, **fields: Any) -> float:
 
 def streams(model: str) -> None:
     print("| streams | tok/s in all | first token, s: median, worst | gap, ms: median, 99th percentile |")
-    with Server(model, *THREADS) as server:
+    with Server(model, *THREADS, "--speculate", "none") as server:
         token_times(server, user("Hello"), max_tokens=2)
         for n in (1, 8, 64):
             prompts = [user(f"{n}, {i}. {PASSAGE[:100]}") for i in range(n)]
@@ -95,7 +95,7 @@ def sampling(model: str) -> None:
         "top_p 0.9 alone": {"temperature": 0.7, "top_k": 0, "top_p": 0.9},
         "a JSON schema": {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}},
     }
-    with Server(model, *THREADS) as server:
+    with Server(model, *THREADS, "--speculate", "none") as server:
         token_times(server, user("Hello"), max_tokens=2)
         for name, fields in settings.items():
             before = [server.metric(part) for part in ("model_seconds_total", "sampling_seconds_total")]

@@ -121,8 +121,12 @@ def test_a_head_that_cannot_be_used_is_an_error_only_if_it_was_asked_for(tmp_pat
     del tensors["mtp.norm.weight"]
     checkpoints.write_folder(tmp_path, checkpoints.DRAFTER.config, tensors)
     command = [PONDER, "run", tmp_path, "hi", "--max-tokens", "2", "--device", "cpu"]
-    default, asked = (subprocess.run(command + more, capture_output=True, text=True) for more in ([], ["--speculate", "mtp"]))
-    assert default.returncode == 0 and "the MTP head is not used: the checkpoint has no tensor mtp.norm" in default.stderr
+    default, asked = (
+        subprocess.run(command + more, capture_output=True, text=True) for more in ([], ["--speculate", "mtp"])
+    )
+    assert (
+        default.returncode == 0 and "the MTP head is not used: the checkpoint has no tensor mtp.norm" in default.stderr
+    )
     assert asked.returncode == 1 and "no tensor mtp.norm" in asked.stderr
 
 

@@ -40,7 +40,8 @@ TEST(a_guess_is_the_commonest_token_after_the_longest_match) {
 
             int expected = guess_plainly(text, length);
             if (expected < 0) continue;
-            CHECK(g.ids[0] == expected, "round %d, after %d tokens: %d, not %d", (int)round, length, g.ids[0], expected);
+            CHECK(g.ids[0] == expected, "round %d, after %d tokens: %d, not %d", (int)round, length, g.ids[0],
+                  expected);
             checked++;
         }
         lookup_close(l);
@@ -49,7 +50,8 @@ TEST(a_guess_is_the_commonest_token_after_the_longest_match) {
 }
 
 TEST(a_long_match_outweighs_a_commoner_short_one) {
-    // A passage of 60 tokens. Its tokens 20 to 24 then come three times with another ending, and then it again.
+    // A passage of 60 tokens. Its tokens 20 to 24 then come three times with another ending, and then it
+    // again.
     int text[200];
     int length = 0;
     for (int i = 0; i < 60; i++) text[length++] = 100 + i;
@@ -101,7 +103,9 @@ typedef struct {
     double least;               // speed, against no drafts
 } Scene;
 
-static double true_cost(const Scene *scene, int width) { return 1 + scene->slope * fmax(0, width - scene->free_tokens); }
+static double true_cost(const Scene *scene, int width) {
+    return 1 + scene->slope * fmax(0, width - scene->free_tokens);
+}
 
 // The machine's pace wanders, each step is off by up to a fifth, and one in forty takes four times as long.
 static double noisy(double cost, int step, uint64_t *seed) {
@@ -133,7 +137,8 @@ static double speed_in(const Scene *scene, uint64_t seed) {
     for (int step = 0; step < STEPS; step++) {
         int counts[MOST];
         int width = n;
-        for (int i = 0; i < n; i++) lookup_guess(&guesses[i], lookups[i], text, lengths[i], MAX_GUESSES, 0.02f);
+        for (int i = 0; i < n; i++)
+            lookup_guess(&guesses[i], lookups[i], text, lengths[i], MAX_GUESSES, 0.02f);
         widths_choose(counts, &widths, pointers, n, MAX_WIDTH);
         for (int i = 0; i < n; i++) {
             int kept = 0;

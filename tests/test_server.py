@@ -337,11 +337,16 @@ def test_the_next_turn_reuses_the_last_though_its_thinking_is_dropped(models, na
 @pytest.mark.parametrize(("method", "least"), [("ngram", 20), ("auto", 0)])  # auto goes by the clock
 def test_speculation_changes_no_text_and_no_count(mimic, models, fields, method, least):
     messages = mimic.dictate("<think>" + "abc" * 9 + "</think>" + "abc" * 9 + "x" + "abc" * 3)
-    with Server(models / "mimic", "--speculate", "none") as slow, Server(models / "mimic", "--speculate", method) as guessing:
+    with (
+        Server(models / "mimic", "--speculate", "none") as slow,
+        Server(models / "mimic", "--speculate", method) as guessing,
+    ):
         plain, guessed = (
             s.post("/v1/chat/completions", messages=messages, logprobs=True, **fields) for s in (slow, guessing)
         )
-        assert guessed["choices"] == plain["choices"] and guessing.metric("spec_decode_num_accepted_tokens_total") >= least
+        assert (
+            guessed["choices"] == plain["choices"] and guessing.metric("spec_decode_num_accepted_tokens_total") >= least
+        )
         assert all(guessed["usage"][key] == plain["usage"][key] for key in ("completion_tokens", "reasoning_tokens"))
 
 
