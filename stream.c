@@ -560,15 +560,6 @@ static size_t leading_newlines(Slice bytes) {
     return n;
 }
 
-// Gives the bytes that are left once they no longer go on with the thought's label (R10).
-static Slice skip_label(Budget *b, Slice bytes) {
-    while (bytes.length && *b->label && *b->label == bytes.data[0]) {
-        b->label++;
-        bytes = (Slice){bytes.data + 1, bytes.length - 1};
-    }
-    return bytes;
-}
-
 // The place of the last thinking tag in the prompt's last turn, or -1. That turn follows the last control
 // token that is no marker.
 static int find_last_tag(const Markers *m, const Tokens *prompt) {
@@ -591,7 +582,6 @@ static void read_prompt(Stream *s, const Tokens *prompt) {
     for (int i = tag + 1; i < prompt->count; i++) {
         Slice bytes = tokenizer_bytes(s->markers->tokenizer, prompt->items[i]);
         if (s->counter.phase == THINKING) spend_token(&s->budget, bytes);
-        bytes = skip_label(&s->budget, bytes);
         if (bytes.length) s->budget.label = "";
         if (leading_newlines(bytes) < bytes.length) s->out.skip_newlines = false;
     }
@@ -602,11 +592,16 @@ static void read_headed_prompt(Stream *s, const Tokens *prompt) {
     int start = prompt->count - 1;
     while (start >= 0 && prompt->items[start] != s->markers->ids[START_MARKER]) start--;
 
+    // Only a thought that is still open is charged to the budget.
+    Budget unspent = s->budget;
     s->counter.phase = ANSWERING;
     for (int i = start; start >= 0 && i < prompt->count; i++) {
         int id = prompt->items[i];
-        if (count_headed_token(&s->counter, &s->header, s->markers, id) == PART_THOUGHT)
+        if (count_headed_token(&s->counter, &s->header, s->markers, id) == PART_THOUGHT) {
             spend_token(&s->budget, tokenizer_bytes(s->markers->tokenizer, id));
+        } else {
+            s->budget = unspent;
+        }
     }
 
     // The prompt's tokens never count.
@@ -669,26 +664,10 @@ static bool is_hidden(const Stream *s, int id, bool is_for_reader) {
     return tokenizer_is_special(m->tokenizer, id) && !(s->rules.keep_markers && is_marker(m, id));
 }
 
-// A label is not sent. But if the thought goes on otherwise, then what looked like one was its first words.
-static Slice read_label(Stream *s, Slice bytes) {
-    Budget *b = &s->budget;
-    Slice rest = skip_label(b, bytes);
-    const char *label = s->rules.syntax->thought.label;
-    Slice false_start = {label, *b->label && rest.length ? b->label - label : 0};
-    if (rest.length) b->label = "";
-    if (!s->rules.separate_reasoning) return bytes;
-
-    say(&s->out, EVENT_REASONING, false_start);
-    if (false_start.length) s->out.skip_newlines = false;
-    return rest;
-}
-
 // The bytes that a token adds to the reply.
 static inline Slice visible_bytes(Stream *s, int id, bool is_for_reader) {
     if (is_hidden(s, id, is_for_reader)) return (Slice){0};
     Slice bytes = tokenizer_bytes(s->markers->tokenizer, id);
-    if (*s->budget.label && s->counter.phase == THINKING && id != s->markers->think_open)
-        bytes = read_label(s, bytes);
     if (!bytes.length) return bytes;
 
     // Drop the newlines after a tag, or else the space before the first word.
@@ -697,6 +676,24 @@ static inline Slice visible_bytes(Stream *s, int id, bool is_for_reader) {
     if (s->strip_space && bytes.data[0] == ' ') skip = 1;
     s->strip_space = false;
     return (Slice){bytes.data + skip, bytes.length - skip};
+}
+
+// A thought's label is not sent (R10). Gives what is left of a token's bytes.
+static Slice read_label(Stream *s, Slice bytes) {
+    Budget *b = &s->budget;
+    Slice rest = bytes;
+    while (rest.length && *b->label && *b->label == rest.data[0]) {
+        b->label++;
+        rest = (Slice){rest.data + 1, rest.length - 1};
+    }
+
+    // If the thought goes on otherwise, then what looked like a label was its first words.
+    if (rest.length && *b->label) {
+        const char *label = s->rules.syntax->thought.label;
+        if (s->rules.separate_reasoning) say(&s->out, EVENT_REASONING, (Slice){label, b->label - label});
+        b->label = "";
+    }
+    return s->rules.separate_reasoning ? rest : bytes;
 }
 
 // A header has ended. Only a message that is addressed to a tool is read for calls (H1).
@@ -723,6 +720,7 @@ static void send_token(Stream *s, int id, Part part) {
 
     bool is_for_reader = s->calls.are_wanted && (part == PART_ANSWER || part == PART_THOUGHT);
     Slice bytes = visible_bytes(s, id, is_for_reader);
+    if (part == PART_THOUGHT && *s->budget.label) bytes = read_label(s, bytes);
     if (is_for_reader) {
         read_calls(&s->calls, id, bytes, part == PART_THOUGHT);
         return;
@@ -891,7 +889,7 @@ int stream_fit_token(Stream *s, int drawn) {
 }
 
 HeldCall stream_held_call(const Stream *s) {
-    if (!s->calls.n_held || !s->calls.reader) return NO_CALL_HELD;
+    if (!s->calls.reader || !s->calls.n_held) return NO_CALL_HELD;
     return calls_tally(s->calls.reader).n_whole ? WHOLE_CALL_HELD : PART_OF_CALL_HELD;
 }
 

@@ -41,14 +41,34 @@ static Part part_slowly(Phase start, const int *kinds, int n, int place) {
     return opens || kinds[place] == CLOSE ? PART_FRAME : PART_THOUGHT;
 }
 
+// Where the tags are reserved, a token is in a thought if the last tag before it opened one.
+static Part reserved_part_slowly(Phase start, const int *kinds, int n, int place) {
+    bool in_thought = start == THINKING;
+    for (int i = 0; i < place; i++)
+        if (kinds[i] == OPEN || kinds[i] == CLOSE) in_thought = kinds[i] == OPEN;
+
+    if (kinds[place] == (in_thought ? CLOSE : OPEN)) return PART_FRAME;
+    if (in_thought) return PART_THOUGHT;
+    return place < first_word(start, kinds, n) ? PART_LEADING : PART_ANSWER;
+}
+
+static bool is_reasoning_part(Part part) { return part == PART_THOUGHT || part == PART_FRAME; }
+
+static int reserved_count_slowly(Phase start, const int *kinds, int n) {
+    int count = 0;
+    for (int i = 0; i < n; i++) count += is_reasoning_part(reserved_part_slowly(start, kinds, n, i));
+    return count;
+}
+
 static void extend_sequence(Phase start, Counter counter, int *kinds, int n) {
     static const Tag tags[N_KINDS] = {TAG_NONE, TAG_OPEN, TAG_CLOSE, TAG_BLANK};
     for (int kind = 0; kind < N_KINDS && n < 8; kind++) {
         kinds[n] = kind;
         Counter next = counter;
         Part part = count_token(&next, tags[kind]);
-        int expected = count_slowly(start, kinds, n + 1);
-        CHECK(next.count == expected && part == part_slowly(start, kinds, n + 1, n),
+        int expected = (counter.reopens ? reserved_count_slowly : count_slowly)(start, kinds, n + 1);
+        Part expected_part = (counter.reopens ? reserved_part_slowly : part_slowly)(start, kinds, n + 1, n);
+        CHECK(next.count == expected && part == expected_part,
               "from phase %d, token %d of kind %d: count %d, not %d; part %d", start, n, kind, next.count,
               expected, part);
         extend_sequence(start, next, kinds, n + 1);
@@ -56,8 +76,10 @@ static void extend_sequence(Phase start, Counter counter, int *kinds, int n) {
 }
 
 TEST(counter_on_every_sequence_of_8_tokens) {
-    for (Phase start = UNDECIDED; start <= ANSWERING; start++)
+    for (Phase start = UNDECIDED; start <= ANSWERING; start++) {
         extend_sequence(start, (Counter){.phase = start}, (int[8]){0}, 0);
+        extend_sequence(start, (Counter){.phase = start, .reopens = true}, (int[8]){0}, 0);
+    }
 }
 
 // ---- The stop matcher -------------------------------------------------------
@@ -208,6 +230,39 @@ static const char *const usual_tags[] = {"<think>", "</think>", "<tool_call>", "
 static Markers open_markers(void) { return open_markers_with(usual_tags, false, 0); }
 static void close_markers(Markers *m) { tokenizer_close((Tokenizer *)m->tokenizer); }
 
+// The other two kinds of syntax, with words so short that random tokens spell them. In both, the four tags
+// have the same ids as in the usual one.
+static const Syntax labelled = {
+    .thought = {.open = "<o>",
+                .after_open = "ab",
+                .label = "ab",
+                .before_close = "2",
+                .close = "<e>",
+                .is_reserved = true},
+    .calls = {.body = NAME_THEN_JSON, .open = "<c>", .close = "<l>", .is_reserved = true}};
+
+static const Syntax headed = {
+    .thought = {.open = "<c>a<o>", .close = "<e>", .after_close = "<|start|>r<c>b<o>", .is_reserved = true},
+    .calls = {.body = NAME_THEN_JSON, .is_reserved = true},
+    .headers = {.start = "<|start|>",
+                .role = "r",
+                .channel = "<c>",
+                .body = "<o>",
+                .end = "<e>",
+                .last = {"<|end|>", "<l>"},
+                .thought_channel = "a",
+                .thought_recipient = "self",
+                .tool_prefix = "t."}};
+
+enum { BODY = THINK, MESSAGE_END = UNTHINK, CHANNEL = CALL_BEGIN, OTHER_LAST = CALL_END };
+
+static Markers open_markers_of(const Syntax *syntax, bool are_special, int at_zero) {
+    Markers usual = open_markers_with((const char *[]){"<o>", "<e>", "<c>", "<l>"}, are_special, at_zero);
+    Markers m = markers_of(syntax, usual.tokenizer, NO_TEXT);
+    markers_add_eos(&m, usual.eos[0]);
+    return m;
+}
+
 // @ stands for the one token }}, $ for the one token }a, ~ for the first half of an é, and ^ for the id 0.
 static Tokens encode(const Markers *m, const char *text) {
     Tokens ids = {0};
@@ -294,6 +349,7 @@ typedef struct {  // a request, and its reply so far
     Rules rules;
     int prompt[MOST_PROMPT], n_prompt;
     int ids[MOST_TOKENS], n;
+    int n_endings;  // that a budget has forced
 } History;
 
 static Slice bytes_of(const History *h, int id) { return tokenizer_bytes(h->markers.tokenizer, id); }
@@ -321,9 +377,72 @@ typedef struct {
     int after_tag;       // the place in the prompt that follows the tag which sets the start
     Part parts[MOST_TOKENS];
     int count;
+    bool is_reasoning;  // the last token
 } Division;
 
+static bool is_headed(const History *h) { return h->markers.syntax == &headed; }
+static bool is_labelled(const History *h) { return h->markers.syntax == &labelled; }
+static bool ends_message(int id) { return id == MESSAGE_END || id == EOS || id == OTHER_LAST; }
+
+typedef struct {
+    int end;   // the place after its last token
+    int body;  // the place after its header; or -1 while that is unfinished
+    bool is_thought;
+} Message;
+
+// The message that begins at `start`. Text that comes before any header is one too.
+static Message find_message(const History *h, const int *ids, int n, int start, bool has_header) {
+    Message m = {.end = start, .body = has_header ? -1 : start};
+    for (; m.end < n && (m.end == start || !ends_message(ids[m.end - 1])); m.end++) {
+        bool is_first = m.end == start && has_header;
+        if (!is_first && (ids[m.end] == START || (ids[m.end] == CHANNEL && m.body >= 0))) break;
+        if (ids[m.end] == BODY && m.body < 0) m.body = m.end + 1;
+    }
+
+    // A thought has the word "a" after its first channel marker.
+    char header[MOST_BYTES] = "";
+    for (int i = start; i < m.body; i++)
+        strncat(header, bytes_of(h, ids[i]).data, bytes_of(h, ids[i]).length);
+    const char *channel = strstr(header, "<c>");
+    char word[3] = "";
+    if (channel) sscanf(channel + 3 + strspn(channel + 3, " "), "%2[^ \n<]", word);
+    m.is_thought = !strcmp(word, "a");
+    return m;
+}
+
+static Part part_in_message(const Message *m, int id, int place) {
+    if (m->body < 0 || place < m->body) return PART_HEADER;
+    if (ends_message(id)) return m->is_thought ? PART_FRAME : PART_HEADER;
+    return m->is_thought ? PART_THOUGHT : PART_ANSWER;
+}
+
+// Cuts all that follows the prompt's last start into messages.
+static Division divide_messages_slowly(const History *h) {
+    int ids[MOST_PROMPT + MOST_TOKENS];
+    int n = h->n_prompt + h->n;
+    memcpy(ids, h->prompt, h->n_prompt * sizeof *ids);
+    memcpy(ids + h->n_prompt, h->ids, h->n * sizeof *ids);
+    int start = h->n_prompt;
+    for (int i = 0; i < h->n_prompt; i++)
+        if (ids[i] == START) start = i;
+
+    Division d = {.start = UNDECIDED, .phase = ANSWERING};
+    for (bool has_header = start < h->n_prompt; start < n; has_header = true) {
+        Message m = find_message(h, ids, n, start, has_header);
+        for (int i = MAX(start, h->n_prompt); i < m.end; i++) {
+            d.parts[i - h->n_prompt] = part_in_message(&m, ids[i], i);
+            d.count += m.is_thought;
+        }
+        d.is_reasoning = m.is_thought;
+        d.phase = m.is_thought ? THINKING : ANSWERING;
+        if (m.end > start && (m.body < 0 || ends_message(ids[m.end - 1]))) d.phase = UNDECIDED;
+        start = m.end;
+    }
+    return d;
+}
+
 static Division divide_slowly(const History *h) {
+    if (is_headed(h)) return divide_messages_slowly(h);
     Division d = {.start = UNDECIDED};
     for (int i = 0; i < h->n_prompt; i++) {
         int id = h->prompt[i];
@@ -343,13 +462,45 @@ static Division divide_slowly(const History *h) {
         if (id == THINK) kinds[i] = OPEN;
         if (id == UNTHINK) kinds[i] = CLOSE;
     }
-    d.count = count_slowly(d.start, kinds, h->n);
-    for (int i = 0; i < h->n; i++) d.parts[i] = part_slowly(d.start, kinds, h->n, i);
+    Part (*part_at)(Phase, const int *, int, int) = is_labelled(h) ? reserved_part_slowly : part_slowly;
+    d.count = (is_labelled(h) ? reserved_count_slowly : count_slowly)(d.start, kinds, h->n);
+    for (int i = 0; i < h->n; i++) d.parts[i] = part_at(d.start, kinds, h->n, i);
+    d.is_reasoning = h->n && is_reasoning_part(d.parts[h->n - 1]);
 
     // The phase shows in what one more word would be.
-    d.phase = part_slowly(d.start, kinds, h->n + 1, h->n) == PART_THOUGHT ? THINKING : ANSWERING;
+    d.phase = part_at(d.start, kinds, h->n + 1, h->n) == PART_THOUGHT ? THINKING : ANSWERING;
     if (d.start == UNDECIDED && first_word(d.start, kinds, h->n) == h->n) d.phase = UNDECIDED;
     return d;
+}
+
+static void extend_messages(History *h, Counter counter, const Header *header) {
+    static const int kinds[] = {'a', 'b', START, CHANNEL, BODY, MESSAGE_END, EOS};
+    for (size_t i = 0; i < COUNT(kinds) && h->n < 6; i++) {
+        h->ids[h->n++] = kinds[i];
+        Counter next = counter;
+        Header next_header = *header;
+        Part part = count_headed_token(&next, &next_header, &h->markers, kinds[i]);
+        Division d = divide_messages_slowly(h);
+        CHECK(next.count == d.count && part == d.parts[h->n - 1] && next.phase == d.phase,
+              "after a prompt of %d, token %d is %d: count %d, not %d; part %d", h->n_prompt, h->n, kinds[i],
+              next.count, d.count, part);
+        extend_messages(h, next, &next_header);
+        h->n--;
+    }
+}
+
+// The prompt ends before any message, in a header, and in a thought.
+TEST(headed_counter_on_every_sequence_of_6_tokens) {
+    History h = {.markers = open_markers_of(&headed, true, 0), .prompt = {START, CHANNEL, 'a', BODY}};
+    static const int lengths[] = {0, 1, 4};
+    for (size_t i = 0; i < COUNT(lengths); i++) {
+        h.n_prompt = lengths[i];
+        Stream *s =
+            stream_open(&h.markers, &(Rules){0}, &(Tokens){.items = h.prompt, .count = h.n_prompt}, 0);
+        extend_messages(&h, s->counter, &s->header);
+        stream_close(s);
+    }
+    close_markers(&h.markers);
 }
 
 typedef struct {
@@ -367,38 +518,72 @@ static void add_byte(Bytes *b, char byte, int token) {
 static bool is_hidden_slowly(const History *h, int id) {
     const Rules *r = &h->rules;
     if (is_ender_slowly(h, id) && !r->include_stop) return true;
-    if (r->keep_special || (r->keep_markers && id >= THINK && id <= CALL_END)) return false;
-    return tokenizer_is_special(h->markers.tokenizer, id);
+    if (r->keep_special) return false;
+
+    bool is_tag = (id >= THINK && id <= CALL_END) || (is_headed(h) && (id == START || id == EOS));
+    if (is_tag && r->separate_reasoning && (is_headed(h) || is_labelled(h))) return true;
+    return tokenizer_is_special(h->markers.tokenizer, id) && !(is_tag && r->keep_markers);
 }
 
-// Shares the reply's bytes out between the thought and the content.
-static void split_slowly(Bytes *thought, Bytes *content, const History *h, const Division *d) {
+enum { WALL = 1 };  // a byte that stands between two parts of the reply. No stop or character goes through it
+
+// Gives what the thought that is the end of these bytes still lacks of its label. If they are `apart` from
+// the content, they lose the label, or what there is of it.
+static const char *take_label_slowly(Bytes *b, size_t start, const char *label, bool apart) {
+    size_t n = MIN(strlen(label), b->length - start);
+    if (memcmp(b->bytes + start, label, n) != 0) return "";
+    if (apart) {
+        memmove(b->bytes + start, b->bytes + start + n, b->length - start - n);
+        b->length -= n;
+    }
+    return label + n;
+}
+
+// Shares the reply's bytes out between the thought and the content. Gives what the last label lacks.
+static const char *split_slowly(Bytes *thought, Bytes *content, const History *h, const Division *d) {
     bool separate = h->rules.separate_reasoning;
     thought->length = content->length = 0;
     bool is_first = true;
     bool only_newlines = separate && d->start != UNDECIDED;  // since a tag
+    const char *label = d->start == THINKING && is_labelled(h) ? "ab" : "";
     for (int i = d->after_tag; i < h->n_prompt; i++) {
         Slice bytes = bytes_of(h, h->prompt[i]);
         for (size_t j = 0; j < bytes.length; j++) only_newlines &= bytes.data[j] == '\n';
+        if (bytes.length) label = "";
     }
 
+    Bytes *labelled_bytes = separate ? thought : content;
+    size_t label_start = 0;
+    int first_word = 0;
+    while (first_word < h->n && d->parts[first_word] == PART_LEADING) first_word++;
+    bool leads_to_thought =
+        first_word < h->n ? d->parts[first_word] == PART_FRAME : h->n < h->rules.max_tokens;
+
     for (int i = 0; i < h->n; i++) {
-        bool may_precede_thought = d->count || (d->phase == UNDECIDED && h->n < h->rules.max_tokens);
-        if (separate && d->parts[i] == PART_LEADING && may_precede_thought) continue;
-        if (separate && d->parts[i] == PART_FRAME) {
-            only_newlines = true;
-            continue;
+        if (separate && d->parts[i] == PART_LEADING && leads_to_thought) continue;
+        bool is_between = d->parts[i] == PART_FRAME || d->parts[i] == PART_HEADER;
+        if (is_between) take_label_slowly(labelled_bytes, label_start, label, separate);
+        if (is_between && separate) {
+            only_newlines = !is_headed(h);
+            add_byte(thought, WALL, i);
+            add_byte(content, WALL, i);
         }
 
-        Slice bytes = is_hidden_slowly(h, h->ids[i]) ? (Slice){0} : bytes_of(h, h->ids[i]);
+        bool is_dropped = is_hidden_slowly(h, h->ids[i]) || (is_between && separate);
+        Slice bytes = is_dropped ? (Slice){0} : bytes_of(h, h->ids[i]);
         for (size_t j = 0; j < bytes.length; j++) {
             only_newlines &= bytes.data[j] == '\n';
-            bool is_dropped = only_newlines || (is_first && h->rules.fresh_text && bytes.data[j] == ' ');
+            is_dropped = only_newlines || (is_first && h->rules.fresh_text && bytes.data[j] == ' ');
             is_first = false;
             if (!is_dropped)
                 add_byte(separate && d->parts[i] == PART_THOUGHT ? thought : content, bytes.data[j], i);
         }
+
+        if (!is_between) continue;
+        label = is_labelled(h) && h->ids[i] == THINK ? "ab" : "";
+        label_start = labelled_bytes->length;
     }
+    return take_label_slowly(labelled_bytes, label_start, label, separate);
 }
 
 // The longest of the stops that end first, and that place; or NULL. A stop counts if it ends in a token after
@@ -434,7 +619,7 @@ static void decode_slowly(Text *out, const char *bytes, size_t length, bool goes
     for (size_t at = 0; at < length; at += n) {
         n = utf8_length(bytes + at, length - at);
         if (n) {
-            text_add(out, bytes + at, n);
+            if (bytes[at] != WALL) text_add(out, bytes + at, n);
             continue;
         }
         for (n = 1; n < 3 && at + n < length; n++) {
@@ -489,31 +674,48 @@ static int missing_slowly(Slice text) {
     return MAX(length - 1 - (int)(text.length - start), 0);
 }
 
-// The tokens that end this thought. The first is the opening tag, and is not forced.
-static Tokens ending_slowly(const History *h, const char *thought, const char *message) {
+// The tokens that end this thought, which lacks this much of a label. The first is a tag, and is not forced.
+static Tokens ending_slowly(const History *h, const char *thought, const char *label, const char *message) {
     const ThoughtSyntax *syntax = &h->rules.syntax->thought;
     bool has_words = thought[strspn(thought, " \n")];
-    bool line_is_open = has_words && thought[strlen(thought) - 1] != '\n';
-    bool ends_line = *message ? message[strlen(message) - 1] == '\n' : has_words && !line_is_open;
+    bool line_is_open = has_words && thought[strlen(thought) - 1] != '\n' && !*label;
+    bool ends_line = *message ? message[strlen(message) - 1] == '\n' : (has_words || *label) && !line_is_open;
     bool needs_line = line_is_open && *message && !strchr(" \n", *message);
+    bool may_call = is_headed(h) && h->rules.tools && !h->n_endings;
 
     Text text = {0};
-    text_printf(&text, "<think>%s%s%s%s</think>%s", *thought ? "" : syntax->after_open,
-                needs_line ? "\n" : "", message, ends_line ? "" : syntax->before_close, syntax->after_close);
+    text_printf(&text, "<|end|>%s%s%s%s%s%s", *thought ? label : syntax->after_open, needs_line ? "\n" : "",
+                message, ends_line ? "" : syntax->before_close, syntax->close,
+                may_call ? "<|start|>r" : syntax->after_close);
     Tokens ids = encode(&h->markers, text.data);
     text_free(&text);
     return ids;
 }
 
-// Gives the thought so far, with the prompt's share of it. Returns the number of its tokens.
+// The place where the prompt's share of a thought begins; or its end.
+static int thought_in_prompt(const History *h, const Division *d) {
+    if (!is_headed(h)) return d->start == THINKING ? d->after_tag : h->n_prompt;
+    History prompt = *h;
+    prompt.n = 0;
+    if (divide_messages_slowly(&prompt).phase != THINKING) return h->n_prompt;
+
+    // Shorten it for as long as it ends in a thought.
+    while (divide_messages_slowly(&prompt).phase == THINKING) prompt.n_prompt--;
+    return prompt.n_prompt + 1;
+}
+
+// Gives the last thought so far, with the prompt's share of it. Returns the number of all thoughts' tokens.
 static int thought_slowly(Text *thought, const History *h, const Division *d) {
     int n = 0;
-    for (int i = d->after_tag; i < h->n_prompt && d->start == THINKING; i++) {
+    for (int i = thought_in_prompt(h, d); i < h->n_prompt; i++) {
         text_add(thought, bytes_of(h, h->prompt[i]).data, bytes_of(h, h->prompt[i]).length);
         n++;
     }
     for (int i = 0; i < h->n; i++) {
-        if (d->parts[i] != PART_THOUGHT) continue;
+        if (d->parts[i] != PART_THOUGHT) {
+            text_truncate(thought, 0);
+            continue;
+        }
         text_add(thought, bytes_of(h, h->ids[i]).data, bytes_of(h, h->ids[i]).length);
         n++;
     }
@@ -531,7 +733,9 @@ static Tokens budget_slowly(const History *h, const Division *d, int drawn) {
     // A reserve leaves room for the longest ending, and for one token more.
     const char *message = r->budget_message.data;
     if (r->answer_reserve) {
-        Tokens longest = ending_slowly(h, "a", message);
+        History first = *h;
+        first.n_endings = 0;
+        Tokens longest = ending_slowly(&first, "a", "", message);
         int before_ending = r->max_tokens - r->answer_reserve - longest.count;
         if (before_ending < 0) message = "";
         room = MIN(room, before_ending - h->n);
@@ -546,7 +750,9 @@ static Tokens budget_slowly(const History *h, const Division *d, int drawn) {
     bool cannot_finish = missing && missing > room && !goes_on_with_character;
     text_truncate(&thought, length);
 
-    Tokens ending = is_spent || cannot_finish ? ending_slowly(h, thought.data, message) : (Tokens){0};
+    static Bytes said, content;
+    const char *label = split_slowly(&said, &content, h, d);
+    Tokens ending = is_spent || cannot_finish ? ending_slowly(h, thought.data, label, message) : (Tokens){0};
     text_free(&thought);
     return ending;
 }
@@ -567,6 +773,17 @@ static int random_token(uint64_t *seed) {
     return kind < 19 ? UNTHINK : THINK + random_up_to(seed, NO_TEXT - THINK);
 }
 
+// Writes a few headers over some of the tokens, most of them a thought's.
+static void add_headers(int *ids, int n, uint64_t *seed) {
+    for (int i = 0; i + 5 <= n; i += 1 + random_up_to(seed, 5)) {
+        if (one_in(seed, 2)) ids[i++] = one_in(seed, 2) ? MESSAGE_END : START;
+        ids[i++] = CHANNEL;
+        if (one_in(seed, 8)) ids[i++] = ' ';
+        ids[i++] = one_in(seed, 3) ? 'b' : 'a';
+        ids[i++] = BODY;
+    }
+}
+
 static void make_prompt(History *h, uint64_t *seed) {
     static const int marks[] = {THINK, THINK, UNTHINK, START};
     static const int blanks[] = {'\n', TWO_NEWLINES, NO_TEXT};
@@ -576,6 +793,7 @@ static void make_prompt(History *h, uint64_t *seed) {
         h->prompt[i] = is_wordy ? random_token(seed) : PICK(seed, blanks);
         if (one_in(seed, 6)) h->prompt[i] = PICK(seed, marks);
     }
+    if (is_headed(h) && one_in(seed, 2)) add_headers(h->prompt, h->n_prompt, seed);
 }
 
 // What the model would write, if it were left alone. It often begins with white space, or a thought, or both.
@@ -658,7 +876,12 @@ static void check_stream(History *h, const int *wanted, uint64_t *seed, int numb
     for (bool ok = true; ok && !got.is_finished;) {
         // The next token.
         int drawn = wanted[h->n];
-        if (!ending.count) ending = budget_slowly(h, &d, drawn);
+        if (next_forced >= ending.count) {
+            free(ending.items);
+            ending = budget_slowly(h, &d, drawn);
+            next_forced = 1;
+            if (ending.count) h->n_endings++;
+        }
         int id = next_forced < ending.count ? ending.items[next_forced++] : drawn;
         int forced = stream_forced_token(s);
         ok &= stream_phase(s) == d.phase && id == (forced >= 0 ? forced : stream_fit_token(s, drawn));
@@ -673,8 +896,8 @@ static void check_stream(History *h, const int *wanted, uint64_t *seed, int numb
         CHECK(pushed.finish == (last->kind == EVENT_FINISH ? last : NULL) &&
                   pushed.is_reasoning == e->is_reasoning,
               "what was returned is not what the events say");
-        bool is_reasoning = d.parts[h->n - 1] == PART_THOUGHT || d.parts[h->n - 1] == PART_FRAME;
-        ok &= e->kind == EVENT_TOKEN && e->token == id && e->is_reasoning == is_reasoning;
+        ok &= e->kind == EVENT_TOKEN && e->token == id && e->is_reasoning == d.is_reasoning;
+        ok &= pushed.is_header == (d.parts[h->n - 1] == PART_HEADER);
         ok &= e->usage.completion == h->n && e->usage.reasoning == d.count;
         CHECK(ok, "stream %d: token %d should be %d", number, h->n, id);
 
@@ -703,35 +926,51 @@ static void check_stream(History *h, const int *wanted, uint64_t *seed, int numb
     free(ending.items);
 }
 
-TEST(random_streams_equal_the_slow_reply) {
-    Markers plain = open_markers();
-    Markers special = open_markers_with(usual_tags, true, 0);
-    Markers no_thoughts =
-        open_markers_with((const char *[]){"<a>", "<b>", usual_tags[2], usual_tags[3]}, false, 0);
-    const Markers *models[] = {&plain, &plain, &plain, &special, &special, &no_thoughts};
+// Tries so many replies of each of the models, and closes those.
+static void check_random_streams(Markers *models, int n_models, int n_each) {
     cJSON *tools = cJSON_CreateArray();
-
-    for (int number = 0; number < 26000; number++) {
+    for (int number = 0; number < n_models * n_each; number++) {
         uint64_t seed = scramble(number);
-        History h = {.markers = *PICK(&seed, models)};
+        History h = {.markers = models[number % n_models]};
         h.rules = random_rules(&seed);
+        if (is_headed(&h) || is_labelled(&h)) h.rules.syntax = h.markers.syntax;
         Slice stops[MAX_STOPS];
         int stop_ids[MAX_STOP_IDS], wanted[MOST_TOKENS];
         make_stops(&h, stops, stop_ids, &seed);
         make_prompt(&h, &seed);
         make_wanted(wanted, &seed);
+        if (is_headed(&h)) add_headers(wanted, MOST_TOKENS, &seed);
 
         // Tools on offer change nothing if none is called. Replies with calls are tried further down.
         if (one_in(&seed, 4)) h.rules.tools = tools;
-        for (int i = 0; i < MOST_TOKENS && h.rules.tools; i++)
-            if (wanted[i] == CALL_BEGIN) wanted[i] = '{';
+        for (int i = 0; i < MOST_TOKENS && h.rules.tools && !is_headed(&h); i++)
+            if (wanted[i] == CALL_BEGIN || (wanted[i] == CALL_END && is_labelled(&h))) wanted[i] = '{';
         check_stream(&h, wanted, &seed, number);
     }
 
     cJSON_Delete(tools);
-    close_markers(&plain);
-    close_markers(&special);
-    close_markers(&no_thoughts);
+    for (int i = 0; i < n_models; i++) close_markers(&models[i]);
+}
+
+TEST(random_streams_equal_the_slow_reply) {
+    const char *no_thoughts[] = {"<a>", "<b>", usual_tags[2], usual_tags[3]};
+    Markers models[] = {open_markers(),
+                        open_markers(),
+                        open_markers(),
+                        open_markers_with(usual_tags, true, 0),
+                        open_markers_with(usual_tags, true, 0),
+                        open_markers_with(no_thoughts, false, 0)};
+    check_random_streams(models, COUNT(models), 4400);
+}
+
+TEST(random_labelled_streams_equal_the_slow_reply) {
+    Markers models[] = {open_markers_of(&labelled, true, 0), open_markers_of(&labelled, false, 0)};
+    check_random_streams(models, COUNT(models), 6000);
+}
+
+TEST(random_headed_streams_equal_the_slow_reply) {
+    Markers models[] = {open_markers_of(&headed, true, 0), open_markers_of(&headed, false, 0)};
+    check_random_streams(models, COUNT(models), 6000);
 }
 
 // ---- Budgets ----------------------------------------------------------------
@@ -1072,6 +1311,76 @@ TEST(a_call_in_a_thought_counts_only_if_that_is_never_closed) {
     close_markers(&m);
 }
 
+// Each byte is a token here. In `headed`, a thought is on the channel a, and a tool's name follows "t.".
+TEST(messages_and_reserved_calls_become_events) {
+    // clang-format off
+    const struct {
+        const char *why;
+        const Syntax *syntax;
+        const char *written, *reasoning, *answer;
+        int count, finish;
+        Rules rules;
+    } cases[] = {
+#define APART .separate_reasoning = true
+        {"a call after a thought", &headed, "<|start|><c>a<o>Hm<e><|start|>r<c>b to=t.f j<o>{\"n\":1}<|end|>", "Hm", "[f]{\"n\":1}", 7, CALLS, {APART}},
+        {"on the thought's channel", &headed, "<|start|>r to=t.g<c>a<o>{}<|end|>", "", "[g]{}", 0, CALLS, {APART}},
+        {"with no prefix", &headed, "<c>b to=g\n<o>{}<|end|>", "", "[g]{}", 0, CALLS, {APART}},
+        {"which leaves a thought one", &headed, "<c>a to=g<o>{}<|end|>", "{}", "", 11, STOP, {APART}},
+        {"a thought by its recipient", &headed, "<|start|> to=self<o>Hm<|end|>", "Hm", "", 13, STOP, {APART}},
+        {"an answer by its recipient", &headed, "<|start|> to=user<o><c>to=user\t<o>{}", "", "{}", 0, GOES_ON, {APART}},
+        {"an empty body", &headed, "<c> to=t.g<o><|end|>", "", "[g]{}", 0, CALLS, {APART}},
+        {"but not one that is cut", &headed, "<c> to=t.g<o>", "", "", 0, LENGTH, {APART}},
+        {"two calls, and text", &headed, "<c> to=t.g<o>{}<e><c> to=t.f<o>{}<c>b<o>{}<|end|>", "", "[g]{}[f]{}{}", 0, CALLS, {APART}},
+        {"only the first", &headed, "<c> to=t.g<o>{}<e><c>b<o>no", "", "[g]{}", 0, CALLS, {APART, .single_call = true}},
+        {"a call, and one that is text", &headed, "<c> to=t.g<o>{}<e><c> to=t.x<o>{}<|end|>", "", "[g]{}{}", 0, CALLS, {APART}},
+        {"an unfinished call is not forgotten", &headed, "<c> to=t.f<o>{\"s\":\"" LONG_TEXT "<e><c> to=t.g<o>{}<|end|>", "",
+         "[f]{\"s\":\"" LONG_TEXT "{\"s\":\"" LONG_TEXT "[g]{}", 0, STOP, {APART}},
+        {"a header too long to keep", &headed, "<c>a " LONG_TEXT LONG_TEXT " to=t.g<o>Hm<|end|>", "Hm", "", 526, STOP, {APART}},
+        {"a thought after a call", &headed, "<c> to=t.g<o>{}<c>a<o>{}<|end|>", "{}", "[g]{}", 6, CALLS, {APART}},
+        {"the text left whole", &headed, "<c>a<o>Hm<e><c> to=t.g<o>{}<|end|>", "", "<c>a<o>Hm<e><c> to=t.g<o>[g]{}", 6, CALLS, {.keep_markers = true}},
+
+        {"a call after a label", &labelled, "<o>abHm<e><c>f{\"n\":1}<l><|end|>", "Hm", "[f]{\"n\":1}", 6, CALLS, {APART}},
+        {"a thought between calls", &labelled, "<c>g{}<o>abHm<e><c>g{}<l><|end|>", "Hm", "[g]{}[g]{}", 6, CALLS, {APART}},
+        {"a call in an open thought", &labelled, "<o>abH<c>g{}<l><|end|>", "H", "[g]{}", 4, CALLS, {APART}},
+        {"a draft stays as it was written", &labelled, "<o>ab<c>g{}<l><o><e>No<e><|end|>", "<c>g{}<l>", "No", 10, STOP, {APART}},
+        {"a marker in a value is text", &labelled, "<c>f{\"s\":\"<l>\"}<l><|end|>", "", "[f]{\"s\":\"<l>\"}", 0, CALLS, {APART}},
+        {"a failed call loses its markers", &labelled, "a<c>x{}<l>b<l><|end|>", "", "ax{}b", 0, STOP, {APART}},
+#undef APART
+    };
+    // clang-format on
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Markers m = open_markers_of(cases[i].syntax, true, 0);
+        Rules rules = cases[i].rules;
+        rules.thinking_budget = -1;
+        Outcome o = run_with_tools(&m, rules, cases[i].written, cases[i].finish);
+        CHECK(!strcmp(string_of(&o.reasoning), cases[i].reasoning) &&
+                  !strcmp(string_of(&o.answer), cases[i].answer) && o.thinking == cases[i].count &&
+                  finish_of(&o) == cases[i].finish,
+              "%s: \"%s\", \"%s\", %d tokens, finish %d", cases[i].why, string_of(&o.reasoning),
+              string_of(&o.answer), o.thinking, finish_of(&o));
+        free_outcome(&o);
+        close_markers(&m);
+    }
+}
+
+// The reader hides a failed call's markers, which a reply that is left whole must keep.
+TEST(a_message_to_a_tool_is_text_if_there_are_no_tools) {
+    Syntax with_markers = headed;
+    with_markers.headers.last[1] = NULL;
+    with_markers.calls.inner_markers[0] = "<l>";
+    Markers m = open_markers_of(&with_markers, false, 0);
+    Tokens ids = encode(&m, "<c> to=t.g<o>{<l>}");
+    for (int apart = 0; apart < 2; apart++) {
+        Rules rules = {
+            .max_tokens = 99, .thinking_budget = -1, .separate_reasoning = apart, .keep_special = true};
+        Outcome o = run_stream(&m, &rules, &ids);
+        CHECK(!strcmp(string_of(&o.answer), apart ? "{}" : "<c> to=t.g<o>{<l>}"), "%s", string_of(&o.answer));
+        free_outcome(&o);
+    }
+    free(ids.items);
+    close_markers(&m);
+}
+
 // The count never goes back, and the engine can see what the thought holds.
 TEST(a_held_call_is_counted_once_the_thought_closes) {
     Markers m = open_markers();
@@ -1184,30 +1493,41 @@ static _Thread_local size_t n_allocations;
 static void on_allocate(const volatile void *memory, size_t size) { n_allocations += memory || size; }
 static void on_free(const volatile void *memory) { (void)memory; }
 
+// The reply begins with a thought, and then every thousand tokens changes from that to an answer or back.
+static void check_no_allocations(Markers m, const char *to_thought, const char *to_answer) {
+    Slice stops[] = {slice_of("Question:"), slice_of("</s>"), slice_of("ababababababababc"),
+                     slice_of("\n\n\n!")};
+    Rules rules = {
+        .max_tokens = 60000, .thinking_budget = -1, .stops = stops, .n_stops = 4, .separate_reasoning = true};
+    Tokens changes[] = {encode(&m, to_thought), encode(&m, to_answer)};
+    Stream *s = stream_open(&m, &rules, &(Tokens){0}, 0);
+    Events events = {0};
+    size_t when_warm = 0;
+    uint64_t seed = 0;
+    for (int i = 0; i < 50000; i++) {
+        if (i == 3000) when_warm = n_allocations;
+        const Tokens *change = &changes[i / 1000 % 2];
+        int word = 0xc0 + (int)random_below(&seed, EOS - 0xc0);
+        stream_push(&events, s, i % 1000 < change->count ? change->items[i % 1000] : word);
+        events_clear(&events);
+    }
+    CHECK(when_warm && n_allocations == when_warm, "%s: %zu allocations", to_thought,
+          n_allocations - when_warm);
+
+    stream_close(s);
+    events_free(&events);
+    free(changes[0].items);
+    free(changes[1].items);
+    close_markers(&m);
+}
+
 TEST(a_token_allocates_nothing) {
     if (!__sanitizer_install_malloc_and_free_hooks) {
         test_skip("it needs a sanitizer's allocator");
         return;
     }
     __sanitizer_install_malloc_and_free_hooks(on_allocate, on_free);
-    Markers m = open_markers();
-    Slice stops[] = {slice_of("Question:"), slice_of("</s>"), slice_of("ababababababababc"),
-                     slice_of("\n\n\n!")};
-    Rules rules = {.max_tokens = 60000, .stops = stops, .n_stops = 4, .separate_reasoning = true};
-    Stream *s = stream_open(&m, &rules, &(Tokens){0}, 0);
-    Events events = {0};
-    size_t when_warm = 0;
-    uint64_t seed = 0;
-    for (int i = 0; i < 50000; i++) {
-        if (i == 1000) when_warm = n_allocations;
-        int id = 0xc0 + (int)random_below(&seed, EOS - 0xc0);
-        if (i == 0) id = THINK;
-        if (i == 5000) id = UNTHINK;
-        stream_push(&events, s, id);
-        events_clear(&events);
-    }
-    CHECK(when_warm && n_allocations == when_warm, "%zu allocations", n_allocations - when_warm);
-    stream_close(s);
-    events_free(&events);
-    close_markers(&m);
+    check_no_allocations(open_markers(), "<think>", "</think>");
+    check_no_allocations(open_markers_of(&labelled, true, 0), "<o>ab", "<e>");
+    check_no_allocations(open_markers_of(&headed, true, 0), "<e><|start|>r<c>a<o>", "<e><|start|>r<c>b<o>");
 }

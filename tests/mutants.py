@@ -1,4 +1,4 @@
-"""Plants faults in stream.c and sample.c, one at a time, and fails if the tests let one through.
+"""Plants faults in stream.c, lib/headers.c and sample.c, one at a time, and fails if the tests let one through.
 
     python tests/mutants.py [FILE [FUNCTION ...]]
 
@@ -24,7 +24,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "mutants"
-TESTS = {"stream.c": "test_all.c", "sample.c": "tests/test_sample.c"}
+TESTS = {"stream.c": "test_all.c", "lib/headers.c": "test_all.c", "sample.c": "tests/test_sample.c"}
 TESTS |= {f"lib/{name}.c": "tests/test_calls.c" for name in ("calls", "arguments", "literal")}
 
 # ---- Reading C, as far as is needed ----
@@ -292,4 +292,4 @@ def main(files: list[str], functions: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:2] or ["stream.c", "sample.c"], sys.argv[2:]))
+    sys.exit(main(sys.argv[1:2] or ["stream.c", "lib/headers.c", "sample.c"], sys.argv[2:]))
