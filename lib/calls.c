@@ -576,8 +576,10 @@ static bool hold_ender(CallReader *r, Lexeme lexeme, State next) {
 // The tags that were held are a part of the value.
 static bool resume_value(CallReader *r) {
     RawValue *value = &r->call.value;
-    if (value->ender == VALUE_CLOSE && value->ender_stands)
-        r->call.stray = (Extent){value->ender_text.end, 0};
+
+    // Where values have no lines of their own, a closing tag looks real only if another tag follows it.
+    bool looks_real = value->ender_stands && (r->pairs->padding || r->written.data[r->at] == '<');
+    if (value->ender == VALUE_CLOSE && looks_real) r->call.stray = (Extent){value->ender_text.end, 0};
     value->quotes_tags = true;
     r->state = IN_VALUE;
     return false;
@@ -652,6 +654,7 @@ static bool read_past_value_close(CallReader *r, Lexeme lexeme) {
     if (lexeme == VALUE_CLOSE && value->ender_stands)
         return value->end > value->start && !r->call.was_mended ? true : give_up(r);
 
+    if (lexeme == VALUE_OPEN) return give_up(r);  // the next value has lost its key
     if (lexeme == BODY_CLOSE) {
         r->state = PAST_BODY_CLOSE;
         return true;
@@ -900,7 +903,8 @@ static Lexeme find_tag(CallReader *r, size_t end) {
     if (text.data[0] != '<') return PLAIN;
 
     Lexeme found = PLAIN;
-    for (const TagForm *tag = r->tags.items; tag < r->tags.items + r->tags.count; tag++) {
+    for (int i = 0; i < r->tags.count; i++) {
+        const TagForm *tag = &r->tags.items[i];
         Lexeme match = is_looked_for(r, tag->lexeme) ? match_tag(r, text, tag) : PLAIN;
         if (match == PART_OF_TAG) found = match;
         if (match != tag->lexeme) continue;

@@ -1,8 +1,8 @@
 /* syntax.c: the table of the ways in which models write thoughts and calls.
  *
  * Each family is trained to write in a way of its own, and each way is a row here. The readers (stream.c,
- * headers.c and calls.c), the grammar of a reply (schema.c) and the writer of past calls (api/mend.c) all
- * work from the row. syntax.h explains the columns. */
+ * headers.c and calls.c) and the grammar of a reply (schema.c) all work from the row.
+ * syntax.h explains the columns. */
 #include "syntax.h"
 
 // clang-format off

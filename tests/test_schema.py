@@ -45,7 +45,8 @@ class Refused(Exception):
 
 
 class Library:
-    def __init__(self, path):
+    def __init__(self, path, tokens=TOKENS, closers=CLOSERS):
+        self.tokens, self.closers = tokens, closers
         self.c = ctypes.CDLL(path)
         p, i, b = ctypes.c_void_p, ctypes.c_int, ctypes.c_bool
         for name, result, arguments in [
@@ -64,8 +65,8 @@ class Library:
             ("matcher_free", None, [p]),
         ]:
             getattr(self.c, name).restype, getattr(self.c, name).argtypes = result, arguments
-        self.slices = (Slice * len(TOKENS))(*[Slice(t, len(t)) for t in TOKENS])
-        self.vocabulary = self.c.token_index_new(self.slices, len(TOKENS))
+        self.slices = (Slice * len(self.tokens))(*[Slice(t, len(t)) for t in self.tokens])
+        self.vocabulary = self.c.token_index_new(self.slices, len(self.tokens))
 
     def compile(self, schema, syntax=None, loose=False):
         text, error = json.dumps(schema).encode(), ctypes.create_string_buffer(1024)
@@ -90,19 +91,19 @@ class Library:
         """A random reply, or None if it grows too long. Closing tokens become likelier as it goes."""
         matcher, reply = self.c.matcher_new(grammar, self.vocabulary), b""
         for step in range(600):
-            mask = ctypes.string_at(self.c.matcher_allowed(matcher), len(TOKENS) // 8 + 1)
-            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(TOKENS)].astype(bool)
+            mask = ctypes.string_at(self.c.matcher_allowed(matcher), len(self.tokens) // 8 + 1)
+            allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: len(self.tokens)].astype(bool)
             if self.c.matcher_complete(matcher) and (not allowed.any() or rng.random() < 0.3):
                 break
             assert allowed.any(), f"a dead end after {reply}"
-            other = rng.randrange(len(TOKENS))
+            other = rng.randrange(len(self.tokens))
             assert allowed[other] or not self.c.matcher_accept(matcher, other)
-            closers = allowed & CLOSERS
+            closers = allowed & self.closers
             token = int(
                 rng.choice(np.flatnonzero(closers if closers.any() and rng.random() < 0.15 + step / 200 else allowed))
             )
             assert self.c.matcher_accept(matcher, token)
-            reply += TOKENS[token]
+            reply += self.tokens[token]
         else:
             reply = None
         self.c.matcher_free(matcher)

@@ -1,6 +1,9 @@
 /* reply.c: fuzzes stream.c, and the reader of tool calls below it, with whatever a model may write. The first
- * byte holds the rules. Each other byte is a token: itself, or from 0xf8 on a tag. */
+ * byte holds the rules. Each other byte is a token: itself, or from 0xf0 on a tag. A second byte from 0xe0 to
+ * 0xef chooses a row of the table of syntaxes. */
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "core.h"
 #include "lib/json.h"
@@ -27,25 +30,81 @@ static void check_calls(const Events *events) {
     text_free(&arguments);
 }
 
+static void add_token(cJSON *added, const char *text, int *next_id) {
+    const cJSON *token;
+    cJSON_ArrayForEach (token, added)
+        if (!text || json_is(token, "content", text)) return;
+
+    cJSON *copy = cJSON_Duplicate(added->child, true);
+    json_set(copy, "id", cJSON_CreateNumber(*next_id));
+    json_set(copy, "content", cJSON_CreateString(text));
+    cJSON_AddItemToArray(added, copy);
+    *next_id += 1;
+}
+
+// The mimic's tokenizer, with the markers of every row.
+static Tokenizer *open_tokenizer(void) {
+    cJSON *file = json_load("build/fixtures/mimic/tokenizer.json", &(Error){""});
+    cJSON *added = json_get(file, "added_tokens");
+    int next_id = (int)json_number(added->child->prev, "id", 0) + 1;
+    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++) {
+        if (!syntax_has_headers(row)) add_token(added, row->thought.open, &next_id);
+        add_token(added, row->thought.close, &next_id);
+        for (Marker marker = NO_MARKER; marker < N_MARKERS; marker++) {
+            const char *text = syntax_marker(row, marker);
+            if (text && !strstr(text, "function_calls")) add_token(added, text, &next_id);
+        }
+    }
+
+    Text text = {0};
+    json_write(&text, file, NULL);
+    mkdir("build/fixtures/markers", 0777);
+    FILE *out = fopen("build/fixtures/markers/tokenizer.json", "w");
+    if (!out || fputs(text.data, out) < 0 || fclose(out)) abort();
+    text_free(&text);
+    cJSON_Delete(file);
+    return tokenizer_open("build/fixtures/markers", &(Error){""});
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static Markers m;
+    static Tokenizer *t;
     static cJSON *tools;
     if (!tools) {
         tools = cJSON_Parse(
             "[{\"function\":{\"name\":\"f\",\"parameters\":{\"properties\":{\"s\":{\"type\":\"string\"},"
             "\"n\":{\"type\":[\"integer\",\"array\"]},\"u\":{\"type\":[\"string\",\"object\"]}}}}}]");
-        m = markers_find(tokenizer_open("build/fixtures/mimic", &(Error){""}));
-        m.eos[m.n_eos++] = tokenizer_find(m.tokenizer, slice_of("<|im_end|>"));
+        t = open_tokenizer();
     }
     if (size < 2) return 0;
-    const int tags[8] = {
-        m.ids[OPENING_MARKER], m.ids[CLOSING_MARKER], m.think_open, m.think_close, m.eos[0], 383, 0xfe, 0xff};
+
+    const Syntax *row = &syntaxes[data[1] >> 4 == 0xe ? (data[1] & 15) % N_SYNTAXES : JSON_IN_TAGS];
+    Markers m = markers_of(row, t, INT32_MAX);
+    markers_add_eos(&m, tokenizer_find(t, slice_of("<|im_end|>")));
+    const int *ids = m.ids;
+    int opener = syntax_has_headers(row) ? ids[START_MARKER] : ids[LIST_OPENING_MARKER];
+    int closer = syntax_has_headers(row) ? ids[CHANNEL_MARKER] : ids[LIST_CLOSING_MARKER];
+    const int tags[16] = {opener,
+                          closer,
+                          ids[QUOTE_MARKER],
+                          ids[LAST_MARKER],
+                          ids[INNER_MARKER],
+                          ids[INNER_MARKER + 1],
+                          ids[INNER_MARKER + 2],
+                          ids[INNER_MARKER + 3],
+                          ids[OPENING_MARKER],
+                          ids[CLOSING_MARKER],
+                          m.think_open,
+                          m.think_close,
+                          m.eos[0],
+                          383,
+                          0xfe,
+                          0xff};
     Rules rules = {.max_tokens = (int)size - 1,
                    .thinking_budget = -1,
                    .stops = &(Slice){"a\"a", 3},
                    .n_stops = data[0] & 1,
                    .tools = tools,
-                   .bare_calls = data[0] & 2,
+                   .bare_calls = data[0] & 2 && !row->calls.is_reserved,
                    .single_call = data[0] & 4,
                    .exact_calls = data[0] & 8,
                    .separate_reasoning = data[0] & 16,
@@ -54,8 +113,10 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     Stream *s = stream_open(&m, &rules, &(Tokens){0}, 0);
     Events events = {0};
     for (size_t i = 1; i < size && (i == 1 || events.list.items[events.list.count - 1].kind != EVENT_FINISH);
-         i++)
-        stream_push(&events, s, data[i] >= 0xf8 ? tags[data[i] - 0xf8] : data[i]);
+         i++) {
+        int tag = data[i] >= 0xf0 ? tags[data[i] - 0xf0] : -1;
+        stream_push(&events, s, tag >= 0 ? tag : data[i]);
+    }
     events_link(&events);
     bool called = false;
     for (int i = 0; i < events.list.count; i++) {  // whole characters; no arguments before a call; one finish
