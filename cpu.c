@@ -693,7 +693,8 @@ enum {
 typedef struct {  // a unit of one token's inputs
     int32_t quads[UNIT_QUADS];
     float scale;
-    float sum, half_sums[2];  // of the rounded values, with their scale: all 32, and each 16
+    float sum, half_sums[2];        // of the rounded values, with their scale: all 32, and each 16
+    int32_t start, half_starts[2];  // for dot_small, which take away a code's centre: see centre_of
 } InputUnit;
 
 typedef struct {                                  // a block of a strip, ready for the tiles
@@ -714,7 +715,7 @@ typedef enum { UNDER_16, UNDER_32, UNDER_64_BY_HALVES, ANY_BYTES, ANY_BYTES_BY_H
 //     a unit    | 4 vectors of nibbles | 0, 1 or 2 of higher bits |      or 8 vectors of bytes
 //
 // Vector i of the nibbles has quad i in its low ones, and quad i + 4 in its high ones. A vector of higher
-// bits has those of 8 or 4 quads, one after another in each byte. A lane of steps has those of four groups.
+// bits has those of 8 or 4 quads, one after another in each byte. The steps are bytes, as (groups, LANES).
 typedef struct {
     Packing form;
     Coding coding;
@@ -722,6 +723,7 @@ typedef struct {
     DotKind kind;
     Ints table;  // what the unpacked bytes are, if the format has a table
     int zero;    // a code's value is its unpacked byte, less this
+    bool has_offsets;
 
     int mins_at, steps_at, min_steps_at, units_at;  // bytes from a block's start
     size_t block_bytes, strip_bytes;                // a strip's last block has only the units that it needs
@@ -731,7 +733,14 @@ typedef struct {
 
 static bool is_by_halves(DotKind kind) { return kind == UNDER_64_BY_HALVES || kind == ANY_BYTES_BY_HALVES; }
 
-// Values that lie close together are lifted to start at 0. Any others are bytes as dot_quads takes them.
+// A sum of 16 bits has room for 16 products of an input with a number from -16 to 16, or for 8 with one from
+// -32 to 32. So larger codes are centred on 0. That is free: the sum starts at -centre * (the sum of x).
+INLINE int centre_of(DotKind kind) {
+    if (kind == UNDER_32) return 16;
+    return kind == UNDER_64_BY_HALVES ? 32 : 0;
+}
+
+// Values that lie close together are lifted to 0 or above. Any others are bytes as dot_quads takes them.
 static void choose_kind(PackedMatrix *m) {
     static const Coding codings[] = {[4] = NIBBLES, [5] = FIVE_BITS, [6] = SIX_BITS, [8] = BYTES};
     const Packing *p = &m->form;
@@ -752,7 +761,12 @@ static void choose_kind(PackedMatrix *m) {
     } else {
         m->kind = range >= 16 ? UNDER_32 : UNDER_16;
     }
+
+    // If they are lifted by just the centre, then a format without mins needs no offsets.
+    const int centre = centre_of(m->kind);
     m->zero = range >= 64 ? QUAD_OFFSET : -least;
+    if (p->table && -centre <= least && most < centre) m->zero = centre;
+    m->has_offsets = p->has_mins || m->zero != centre;
 
     uint8_t bytes[sizeof(Ints)] = {0};
     for (size_t i = 0; p->table && i < sizeof bytes; i++) bytes[i] = (uint8_t)(p->table[i % 16] + m->zero);
@@ -772,7 +786,7 @@ static Levels levels_of(const Packing *p) {
 static void plan_blocks(PackedMatrix *m) {
     const Packing *p = &m->form;
     const int scale_bytes = BLOCK / p->span * LANES * (int)type_size(p->scale_type);
-    const int step_bytes = CEIL_DIV(BLOCK / p->group, 4) * (int)sizeof(Ints);
+    const int step_bytes = ROUND_UP(BLOCK / p->group * LANES, (int)sizeof(Ints));
     m->mins_at = scale_bytes;
     m->steps_at = ROUND_UP(m->mins_at + (p->has_mins ? scale_bytes : 0), (int)sizeof(Ints));
     m->min_steps_at = m->steps_at + (p->has_steps ? step_bytes : 0);
@@ -843,7 +857,7 @@ static void pack_scales(char *out, const PackedMatrix *m, PackedRows in, int n_r
     const int n_groups = MIN(BLOCK / p->group, groups - first_group);
     for (int lane = 0; lane < n_rows; lane++) {
         for (int i = 0; i < n_groups; i++) {
-            const size_t at = i / 4 * sizeof(Ints) + 4 * lane + i % 4;
+            const size_t at = i * LANES + lane;
             const int from = lane * groups + first_group + i;
             if (p->has_steps) out[m->steps_at + at] = (char)in.steps[from];
             if (p->has_min_steps) out[m->min_steps_at + at] = (char)in.min_steps[from];
@@ -936,25 +950,22 @@ static void unpack_block(BlockView *block, Ints room[BLOCK / 4], const PackedMat
     block->units = room;
 }
 
-// Byte i of each lane, which is moved to the lane's top and back to keep its sign.
-INLINE Vec signed_byte(Ints v, int i) { return __builtin_convertvector(v << (24 - 8 * i) >> 24, Vec); }
-INLINE Vec unsigned_byte(Ints v, int i) { return __builtin_convertvector(v >> 8 * i & 255, Vec); }
+INLINE Vec load_steps(const char *steps, int group, bool is_signed) {
+    return __builtin_convertvector(load_bytes(steps + group * LANES, is_signed), Vec);
+}
 
 // Gives groups [first, first + n) of a block their scales and offsets, from those of their span.
 INLINE void spread_span(BlockView *out, const PackedMatrix *m, const char *block, int span, int first, int n,
                         Type type, bool has_steps, bool has_mins, bool has_min_steps) {
-    const Ints *steps = (const Ints *)(block + m->steps_at);
-    const Ints *min_steps = (const Ints *)(block + m->min_steps_at);
-    const Vec lowest = splat((float)-m->zero);  // the value of a byte of 0
+    const char *steps = block + m->steps_at;
+    const char *min_steps = block + m->min_steps_at;
     const Vec span_scale = load_part(block, span, type);
     const Vec span_min = has_mins ? -load_part(block + m->mins_at, span, type) : splat(0);
 
     UNROLL for (int i = 0; i < n; i++) {
         const int g = first + i;
-        const Vec scale = has_steps ? span_scale * signed_byte(steps[g / 4], g % 4) : span_scale;
-        const Vec min = has_min_steps ? span_min * unsigned_byte(min_steps[g / 4], g % 4) : span_min;
-        out->scales[g] = scale;
-        out->offsets[g] = multiply_add(scale, lowest, min);
+        out->scales[g] = has_steps ? span_scale * load_steps(steps, g, true) : span_scale;
+        if (has_mins) out->offsets[g] = has_min_steps ? span_min * load_steps(min_steps, g, false) : span_min;
     }
 }
 
@@ -978,6 +989,12 @@ INLINE void view_block(BlockView *restrict out, const PackedMatrix *m, int strip
             spread_span(out, m, from, g << LOG2(p->group) >> LOG2(p->span), g, 1, p->scale_type, p->has_steps,
                         p->has_mins, p->has_min_steps);
     }
+
+    // A code that the tiles take for 0 may stand for another value. The offsets make up for that.
+    const int shift = centre_of(m->kind) - m->zero;
+    for (int g = 0; shift && g < BLOCK >> LOG2(p->group); g++)
+        out->offsets[g] =
+            multiply_add(out->scales[g], splat(shift), p->has_mins ? out->offsets[g] : splat(0));
 }
 
 static int units_in_block(const PackedMatrix *m, int block) {
@@ -1007,7 +1024,8 @@ static const float *decode_packed_row(Buffer *buffer, const Matrix *w, int row) 
             const int bits = room[c / 4][lane] >> c % 4 * 8;
             const int byte = QUAD_OFFSET ? (uint8_t)bits : (int8_t)bits;
             const int group = c / m->form.group;
-            const float weight = view.scales[group][lane] * (float)byte + view.offsets[group][lane];
+            float weight = view.scales[group][lane] * (float)(byte - centre_of(m->kind));
+            if (m->has_offsets) weight += view.offsets[group][lane];
             out[block * BLOCK + c] = m->form.unit * weight;
         }
     }
@@ -1025,6 +1043,29 @@ static const float *scale_and_rotate(Buffer *buffer, const float *x, const float
     for (int c = 0; c < n; c++) out[c] = x[c] * scales[c];
     rotate_columns(out, n);
     return out;
+}
+
+// Fills in the sums of a unit's rounded inputs.
+INLINE void add_up_unit(InputUnit *unit) {
+    // In each half, add up the quads' first two bytes, and their last two.
+    const int8_t *bytes = (const int8_t *)unit->quads;
+    int firsts[2] = {0};
+    int lasts[2] = {0};
+    UNROLL for (int i = 0; i < UNIT; i += 4) {
+        firsts[2 * i / UNIT] += bytes[i] + bytes[i + 1];
+        lasts[2 * i / UNIT] += bytes[i + 2] + bytes[i + 3];
+    }
+
+    for (int half = 0; half < 2; half++) {
+        const int centre = centre_of(UNDER_64_BY_HALVES);
+        unit->half_sums[half] = unit->scale * (float)(firsts[half] + lasts[half]);
+        unit->half_starts[half] = small_sum(-centre * firsts[half], -centre * lasts[half]);
+    }
+
+    const int first = firsts[0] + firsts[1];
+    const int last = lasts[0] + lasts[1];
+    unit->sum = unit->scale * (float)(first + last);
+    unit->start = small_sum(-centre_of(UNDER_32) * first, -centre_of(UNDER_32) * last);
 }
 
 // Rounds a row of n inputs. In each unit the largest magnitude becomes 127.
@@ -1050,24 +1091,16 @@ static void round_units(InputUnit *out, const float *from, int n) {
         int8_t *bytes = (int8_t *)unit->quads;
         for (int i = 0; i < UNIT; i++) bytes[i] = (int8_t)rounded[i];
 
-        int sums[2] = {0};
-        for (int half = 0; half < 2; half++)
-            for (int i = 0; i < UNIT / 2; i++) sums[half] += bytes[half * UNIT / 2 + i];
         unit->scale = scale;
-        unit->sum = scale * (float)(sums[0] + sums[1]);
-        unit->half_sums[0] = scale * (float)sums[0];
-        unit->half_sums[1] = scale * (float)sums[1];
+        add_up_unit(unit);
     }
     out->scale += sum_lanes(spoilt);
 }
 
-// The quads whose integer sum becomes a float in one go.
-INLINE int run_length(DotKind kind) {
-#ifdef SIMD_SHORT_SUMS
-    if (kind == UNDER_32) return 4;
-    if (kind == UNDER_64_BY_HALVES) return 2;
-#endif
-    return is_by_halves(kind) ? UNIT_QUADS / 2 : UNIT_QUADS;
+// What the integer sum of a unit, or of one half of it, starts at.
+INLINE Ints start_of(const InputUnit *x, DotKind kind, int half) {
+    if (kind == UNDER_32) return splat_int(x->start);
+    return splat_int(kind == UNDER_64_BY_HALVES ? x->half_starts[half] : 0);
 }
 
 typedef struct {  // what the tiles of one block of a band share
@@ -1080,27 +1113,24 @@ typedef struct {  // what the tiles of one block of a band share
 // Sum i of a tile is that of token i / 2 and strip i % 2.
 INLINE float *sum_in_tile(float *sums, int i) { return sums + i / 2 * SUMS_WIDTH + i % 2 * LANES; }
 
-// One tile: a block of a band, by N tokens.
-INLINE void packed_tile(float *sums, const BandBlock *band, const InputUnit *x, Coding coding, DotKind kind,
+// A tile is a block of a band, by N tokens. It works in two passes, of integers and then of floats. In one
+// loop, each unit's floats would wait for its integers, and hold up the next unit's.
+//
+// The first pass: dots (runs, N, 2) = codes . x, where a run is a unit, or with some kinds half a unit.
+INLINE void packed_dots(Ints *dots, const BandBlock *band, const InputUnit *x, Coding coding, DotKind kind,
                         bool in_place, int N) {
     const bool small = kind != ANY_BYTES && kind != ANY_BYTES_BY_HALVES;
-    const bool by_halves = is_by_halves(kind);
-    const int run = run_length(kind);
-    const int group_shift = LOG2(band->m->form.group);
+    const int run = is_by_halves(kind) ? UNIT_QUADS / 2 : UNIT_QUADS;
     const size_t stride = band->stride;
     const Ints table = band->m->table;
     const Ints *units[2] = {band->strips[0].units, band->strips[1].units};
 
-    // A narrow tile has registers to spare for its float sums. A wide one leaves them in memory.
-    const bool in_registers = N <= TILE_TOKENS / 2;
-    Vec totals[2 * TILE_TOKENS];  // (N, 2)
-    UNROLL for (int i = 0; i < 2 * N; i++) totals[i] = load(sum_in_tile(sums, i));
-
-    for (int u = 0; u < band->n_units; u++) {
+    for (int left = band->n_units; left > 0; left--) {
         UNROLL for (int first = 0; first < UNIT_QUADS; first += run) {
+            Ints sums[2 * TILE_TOKENS];  // (N, 2)
+            UNROLL for (int i = 0; i < 2 * N; i++) sums[i] = start_of(x + i / 2 * stride, kind, first / run);
+
             // Multiply four columns of both strips by those of each token, and again.
-            Ints dots[2 * TILE_TOKENS];  // (N, 2)
-            UNROLL for (int i = 0; i < 2 * N; i++) dots[i] = splat_int(0);
             UNROLL for (int q = first; q < first + run; q++) {
                 Ints weights[2];
                 UNROLL for (int r = 0; r < 2; r++) {
@@ -1109,26 +1139,13 @@ INLINE void packed_tile(float *sums, const BandBlock *band, const InputUnit *x, 
                 }
                 UNROLL for (int i = 0; i < 2 * N; i++) {
                     const Ints input = splat_int(x[i / 2 * stride].quads[q]);
-                    dots[i] = (small ? dot_small : dot_quads)(dots[i], weights[i % 2], input);
-                    KEEP_IN_REGISTER(dots[i]);
+                    sums[i] = (small ? dot_small : dot_quads)(sums[i], weights[i % 2], input);
+                    KEEP_IN_REGISTER(sums[i]);
                 }
             }
 
-            // Scale the integers, and add them to the floats. At a unit's end, or its half's, add the
-            // offset.
-            const int half = by_halves ? 2 * first / UNIT_QUADS : 0;
-            const int group = (u * UNIT + half * UNIT / 2) >> group_shift;
-            const bool is_end = (first + run) % (by_halves ? UNIT_QUADS / 2 : UNIT_QUADS) == 0;
-            UNROLL for (int i = 0; i < 2 * N; i++) {
-                const InputUnit *in = x + i / 2 * stride;
-                const BlockView *strip = &band->strips[i % 2];
-                const Vec dot = __builtin_convertvector(small ? finish_small(dots[i]) : dots[i], Vec);
-                const float inputs = by_halves ? in->half_sums[half] : in->sum;
-                if (!in_registers) totals[i] = load(sum_in_tile(sums, i));
-                totals[i] = multiply_add(dot * in->scale, strip->scales[group], totals[i]);
-                if (is_end) totals[i] = multiply_add(strip->offsets[group], splat(inputs), totals[i]);
-                if (!in_registers) store(sum_in_tile(sums, i), totals[i]);
-            }
+            UNROLL for (int i = 0; i < 2 * N; i++) dots[i] = small ? finish_small(sums[i]) : sums[i];
+            dots += 2 * N;
         }
 
         // On to the next unit of each strip and token.
@@ -1138,21 +1155,57 @@ INLINE void packed_tile(float *sums, const BandBlock *band, const InputUnit *x, 
         }
         x++;
     }
+}
 
-    if (!in_registers) return;
+// The second pass: sums += each run's dot * both its scales + its offset * the sum of its inputs
+INLINE void scale_dots(float *sums, const Ints *dots, const BandBlock *band, const InputUnit *x,
+                       bool by_halves, int N) {
+    const int runs = by_halves ? 2 : 1;  // in a unit
+    const int group_shift = LOG2(band->m->form.group);
+    const bool has_offsets = band->m->has_offsets;
+    Vec totals[2 * TILE_TOKENS];  // (N, 2)
+    UNROLL for (int i = 0; i < 2 * N; i++) totals[i] = load(sum_in_tile(sums, i));
+
+    for (int u = 0; u < band->n_units; u++) {
+        UNROLL for (int half = 0; half < runs; half++) {
+            const int group = (u * UNIT + half * UNIT / 2) >> group_shift;
+            UNROLL for (int i = 0; i < 2 * N; i++) {
+                const InputUnit *in = x + i / 2 * band->stride + u;
+                const Vec dot = __builtin_convertvector(dots[i], Vec) * in->scale;
+                totals[i] = multiply_add(dot, band->strips[i % 2].scales[group], totals[i]);
+            }
+            dots += 2 * N;
+
+            if (!has_offsets) continue;
+            UNROLL for (int i = 0; i < 2 * N; i++) {
+                const InputUnit *in = x + i / 2 * band->stride + u;
+                const float inputs = by_halves ? in->half_sums[half] : in->sum;
+                totals[i] = multiply_add(band->strips[i % 2].offsets[group], splat(inputs), totals[i]);
+            }
+        }
+    }
+
     UNROLL for (int i = 0; i < 2 * N; i++) store(sum_in_tile(sums, i), totals[i]);
 }
 
-// Very few tokens read the codes where they lie, if a tile was compiled for the format. All common ones have
-// one.
+INLINE void packed_tile(float *sums, const BandBlock *band, const InputUnit *x, Coding coding, DotKind kind,
+                        bool in_place, int N) {
+    Ints dots[2 * BLOCK_UNITS * TILE_TOKENS * 2];
+    packed_dots(dots, band, x, coding, kind, in_place, N);
+    scale_dots(sums, dots, band, x, is_by_halves(kind), N);
+}
+
+// Up to four tokens read the codes where they lie, if a tile was compiled for the format. All common ones
+// have one.
 static bool tile_in_place(float *sums, const BandBlock *band, const InputUnit *x, int count) {
 #define IF_FORM(CODING, KIND)                                              \
     if (band->m->coding == (CODING) && band->m->kind == (KIND)) {          \
         IF_N(1, count, packed_tile(sums, band, x, CODING, KIND, true, N)); \
         IF_N(2, count, packed_tile(sums, band, x, CODING, KIND, true, N)); \
+        IF_N(3, count, packed_tile(sums, band, x, CODING, KIND, true, N)); \
+        IF_N(4, count, packed_tile(sums, band, x, CODING, KIND, true, N)); \
         return true;                                                       \
     }
-    if (count > 2) return false;
     IF_FORM(NIBBLES, UNDER_16);
     IF_FORM(FIVE_BITS, UNDER_32);
     IF_FORM(SIX_BITS, UNDER_64_BY_HALVES);
@@ -1182,7 +1235,12 @@ static void packed_block(float *sums, const PackedMatrix *m, int row, int block,
     band.stride = CEIL_DIV(m->form.cols, UNIT);
     for (int r = 0; r < 2; r++) view_block(&band.strips[r], m, row / LANES + r, block);
     x += block * BLOCK_UNITS;
-    if (tile_in_place(sums, &band, x, count)) return;
+
+    // Up to eight tokens make one or two tiles, which unpack the codes in their registers.
+    if (count <= 8 && tile_in_place(sums, &band, x, MIN(count, 4))) {
+        if (count > 4) tile_in_place(sums + 4 * SUMS_WIDTH, &band, x + 4 * band.stride, count - 4);
+        return;
+    }
 
     // More tokens share the cost of unpacking the codes once, into the first-level cache.
     Ints room[2][BLOCK / 4];

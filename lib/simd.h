@@ -97,6 +97,13 @@ INLINE Vec load_bf16(const void *from) {
     return (Vec){from_bf16(h[0]), from_bf16(h[1]), from_bf16(h[2]), from_bf16(h[3])};
 }
 
+// LANES bytes, one in each lane.
+INLINE Ints load_bytes(const void *from, bool is_signed) {
+    Ints v;
+    for (int i = 0; i < LANES; i++) v[i] = is_signed ? ((const int8_t *)from)[i] : ((const uint8_t *)from)[i];
+    return v;
+}
+
 // One of the four vectors that 4 LANES values widen to, deinterleaved. Parts 0 and 1 are the even and the odd
 // values of the first half, and parts 2 and 3 those of the second. The compiler shares the work among them.
 //
@@ -149,6 +156,11 @@ INLINE void store_f16(uint16_t *to, Vec v) { _mm256_storeu_si256((void *)to, _mm
 INLINE Vec load_bf16(const void *from) {  // a BF16 is the top half of a float
     const __m512i low_halves = _mm512_cvtepu16_epi32(_mm256_loadu_si256(from));
     return (Vec)_mm512_slli_epi32(low_halves, 16);
+}
+
+INLINE Ints load_bytes(const void *from, bool is_signed) {
+    const __m128i bytes = _mm_loadu_si128(from);
+    return (Ints)(is_signed ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
 }
 
 INLINE Vec load_fp8(const void *from, int part) {
@@ -221,6 +233,11 @@ INLINE __m256i spread_pairs(const void *from, int places) {
 
 INLINE Vec load_bf16(const void *from) { return (Vec)spread_pairs(from, 0x01008080); }
 
+INLINE Ints load_bytes(const void *from, bool is_signed) {
+    const __m128i bytes = _mm_loadl_epi64(from);
+    return (Ints)(is_signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+}
+
 #if defined(__tune_znver1__) || defined(__tune_znver2__) || defined(__tune_znver3__)
 // AMD's cores widen F16 slowly but, unlike Intel's, multiply subnormals fast. So the fields go straight to a
 // float32, whose bias is larger by 120.
@@ -280,6 +297,13 @@ INLINE Vec load_f16(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u8
 INLINE void store_f16(uint16_t *to, Vec v) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(v)); }
 INLINE Vec load_bf16(const void *from) { return (Vec)vshll_n_u16((uint16x4_t)vld1_u8(from), 16); }
 
+INLINE Ints load_bytes(const void *from, bool is_signed) {
+    uint32_t four;
+    memcpy(&four, from, 4);
+    if (is_signed) return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(four))));
+    return (Ints)vmovl_u16(vget_low_u16(vmovl_u8(vcreate_u8(four))));
+}
+
 INLINE Vec load_fp8(const void *from, int part) {
     // The load deinterleaves. The shift gives s s eeee mmm 0000000, which without its second sign is an F16.
     const int16x8_t shifted = vshll_n_s8(vld2_s8(from).val[part % 2], 7);
@@ -301,9 +325,14 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 INLINE Ints look_up(Ints table, Ints codes) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
 #endif
 
-// dot_small is dot_quads for bytes of w from 0 to 63, with no offset. Its sum starts at zero, and is ready
-// after finish_small. With SIMD_SHORT_SUMS, the largest w times the number of calls must not pass 128.
-#ifndef SIMD_SHORT_SUMS
+// dot_small is dot_quads for bytes of w from 0 to 63, with no offset. Its sum is ready after finish_small.
+//
+// With SIMD_SHORT_SUMS a lane keeps two sums of 16 bits: that of each quad's first two bytes, and that of its
+// last two. They may wrap around on the way, as long as they fit at the end. small_sum makes such a lane.
+#ifdef SIMD_SHORT_SUMS
+INLINE int32_t small_sum(int first, int last) { return (int32_t)((uint32_t)last << 16 | (uint16_t)first); }
+#else
+INLINE int32_t small_sum(int first, int last) { return first + last; }
 INLINE Ints dot_small(Ints sum, Ints w, Ints x) { return dot_quads(sum, w, x); }
 INLINE Ints finish_small(Ints sum) { return sum; }
 #endif

@@ -31,7 +31,7 @@
 #define MAGIC "ponder-int4"
 #define ENDING ".ponder-int4"
 
-enum { VERSION = 1 };  // of the layout and of the recipe
+enum { VERSION = 2 };  // of the layout and of the recipe
 
 typedef struct {
     char magic[sizeof MAGIC];

@@ -15,8 +15,9 @@
 
 // ---- 1. Storing and reading -------------------------------------------------
 
-// Rotated weights follow a bell curve, so with only 16 values it pays to crowd them in the middle.
-static const int8_t bell[16] = {-127, -100, -79, -61, -47, -33, -21, -9, 2, 13, 24, 36, 49, 64, 82, 107};
+// Rotated weights follow a bell curve, so with only 16 values it pays to crowd them in the middle. They
+// lie from -32 to 31, which AVX2 multiplies fastest. Whole bytes would leave 2% less squared error.
+static const int8_t bell[16] = {-31, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26};
 
 // A plane has `width` bits of each code, from bit `shift` up.
 static void write_plane(uint8_t *restrict plane, const uint8_t *codes, int cols, int shift, int width) {

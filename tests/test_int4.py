@@ -96,7 +96,7 @@ def read_matrix(data, at, rows, input_scales, bits):
     table = np.frombuffer(data, np.uint8, size, at).reshape(rows, -1)
     scale, steps, low, high = np.hsplit(table, np.cumsum([4, cols // 32, cols // 2]))
     if bits == 4:
-        bell = [-127, -100, -79, -61, -47, -33, -21, -9, 2, 13, 24, 36, 49, 64, 82, 107]
+        bell = [-31, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 26]
         values = np.array(bell)[read_plane(low, 4)]
     else:
         values = read_plane(low, 4) + 16.0 * read_plane(high, bits - 4) - 2 ** (bits - 1)
@@ -117,7 +117,7 @@ def test_the_file_is_as_documented_and_its_errors_are_those_of_its_bits(tmp_path
     checkpoints.write_folder(tmp_path / "source", case.config, source)
     got, _ = score(tmp_path / "source", "--device", "plain")
     data = (tmp_path / "source" / SAVED).read_bytes()
-    assert data[:16] == b"ponder-int4\0" + struct.pack("<I", 1)
+    assert data[:16] == b"ponder-int4\0" + struct.pack("<I", 2)
 
     # The bits are not stored. Only the right number gives weights that are near the source's.
     errors = {4: 0.08, 5: 0.045, 6: 0.023, 8: 0.006}

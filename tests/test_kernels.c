@@ -291,6 +291,8 @@ TEST(all_fp8_codes_are_exact) {
 
 static const int8_t WIDE_TABLE[16] = {-128, -104, -83, -65, -49, -35, -22, -10,
                                       1,    13,   25,  38,  53,  69,  89,  127};
+static const int8_t NARROW_TABLE[16] = {-32, -25, -19, -15, -11, -8, -5, -2, 1, 3, 6, 9, 12, 16, 20, 31};
+static const int8_t LOPSIDED_TABLE[16] = {-3, -2, -1, 0, 1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 28};
 static const int8_t FP4_TABLE[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // Every width of code, kind of table and level of scales, and each way of multiplying.
@@ -310,6 +312,9 @@ static const Packing PACKINGS[] = {
     {.bits = 4, .table = FP4_TABLE, .group = 16, .span = 16, .scale_type = F16},
     {.bits = 4, .table = WIDE_TABLE, .group = 32, .span = 256, .has_steps = true, .scale_type = F16},
     {.bits = 4, .table = WIDE_TABLE, .group = 16, .span = 32, .has_steps = true, .scale_type = F16},
+    {.bits = 4, .table = NARROW_TABLE, .group = 32, .span = 256, .has_steps = true, .scale_type = F32},
+    {.bits = 4, .table = LOPSIDED_TABLE, .group = 32, .span = 32, .scale_type = F16},
+    {.bits = 5, .group = 32, .span = 32, .has_mins = true, .scale_type = F16},
     {.bits = 5, .zero = 16, .group = 32, .span = 32, .scale_type = F16},
     {.bits = 6, .zero = 32, .group = 16, .span = 256, .has_steps = true, .scale_type = F16},
     {.bits = 6, .zero = 32, .group = 32, .span = 128, .has_steps = true, .scale_type = F32},
@@ -324,13 +329,16 @@ static const Packing PACKINGS[] = {
     {.bits = 8, .zero = 128, .group = 256, .span = 256, .scale_type = F32},
 };
 
-// Each row's numbers follow from its seed. Every third row has only the largest code, to find an overflow.
+// Each row's numbers follow from its seed. Of each four rows, one has only the largest code and one only
+// the smallest, to find an overflow.
 static void read_made_up(PackedRows out, const Packing *p, int stored_row, int n) {
     for (int r = 0; r < n; r++) {
         uint64_t state = scramble((uintptr_t)p->source + stored_row + r);
         uint32_t top = (1 << p->bits) - 1;
-        for (int c = 0; c < p->cols; c++)
-            out.codes[r * p->cols + c] = (stored_row + r) % 3 == 1 ? top : random_below(&state, top + 1);
+        uint8_t *codes = out.codes + r * p->cols;
+        for (int c = 0; c < p->cols; c++) codes[c] = random_below(&state, top + 1);
+        if ((stored_row + r) % 4 == 1) memset(codes, top, p->cols);
+        if ((stored_row + r) % 4 == 2) memset(codes, 0, p->cols);
         for (int g = r * packed_groups(p); g < (r + 1) * packed_groups(p); g++) {
             if (p->has_steps) out.steps[g] = (int8_t)random_below(&state, 256);
             if (p->has_min_steps) out.min_steps[g] = random_below(&state, 256);
