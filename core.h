@@ -419,6 +419,7 @@ typedef struct {
     int output;
     float *row;             // room to work in: (V, rounded up to a multiple of 64)
     float *weights;         // the same: (V)
+    int *links;             // the same: (V)
     Candidate *candidates;  // the same: (V)
 } Logits;
 

@@ -941,6 +941,7 @@ EngineCore *engine_core_open(Model *model, const Options *options, const Markers
     e->logits = (Logits){.vocab = info->vocab_size, .fetch = model_logits, .model = model};
     e->logits.row = allocate(n_words, 64 * sizeof(float));
     e->logits.weights = allocate(info->vocab_size, sizeof(float));
+    e->logits.links = allocate(info->vocab_size, sizeof(int));
     e->logits.candidates = allocate(info->vocab_size, sizeof(Candidate));
     return e;
 }
@@ -965,6 +966,7 @@ void engine_core_close(EngineCore *e) {
     free(e->mask);
     free(e->logits.row);
     free(e->logits.weights);
+    free(e->logits.links);
     free(e->logits.candidates);
     free(e);
 }

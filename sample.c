@@ -267,8 +267,7 @@ static int sample_from_summary(const Sampler *s, const Logits *logits, const uin
 // ---- 4. The whole row -------------------------------------------------------
 // Where the best few leave the draw open, the row is fetched. It still need not be sorted. Each filter keeps
 // a front part of the sorted list, and the draw too only asks where in that list a sum is reached. So one
-// pass adds up the weights in buckets, by their size, and then just the bucket in which a cut falls is
-// sorted.
+// pass puts the tokens in buckets, by their weight, and then just the bucket in which a cut falls is sorted.
 
 // exp(x) for x <= 0, to 5 digits or more, in a form that the compiler vectorizes. It is 2^n 2^f, where n is
 // whole and f is from -1/2 to 1/2: a polynomial gives 2^f, and n is added to its exponent's bits.
@@ -283,6 +282,13 @@ static inline float quick_exp(float x) {
     return float_from_bits((float_bits(p) + (float_bits(rounded) << 23)) & unless_tiny);
 }
 
+static Candidate best_in_row(const float *row, int vocab) {
+    Candidate best = {.id = -1, .value = -INFINITY};
+    for (int id = 0; id < vocab; id++)
+        if (row[id] > best.value) best = (Candidate){id, row[id]};
+    return best;
+}
+
 // The softmax and min_p on a whole row.
 static void weigh_row(float *weights, const float *row, int vocab, float largest, const Sampling *p) {
     float scale = 1 / p->temperature;
@@ -293,15 +299,31 @@ static void weigh_row(float *weights, const float *row, int vocab, float largest
     }
 }
 
-// Positive floats are in the order of their bits. The top 15 of those give 64 buckets for each power of two.
-enum { N_BUCKETS = 128 * 64 };
-static int bucket_of(float weight) { return (int)(float_bits(weight) >> 17); }
+// Positive floats are in the order of their bits. The top 16 of those give 128 buckets for each power of two.
+enum { N_BUCKETS = 128 * 128 };
+static int bucket_of(float weight) { return (int)(float_bits(weight) >> 16); }
 
 typedef struct {  // some tokens: those of a bucket, or a front part of the sorted list
     int count;
-    int last;  // of a front part, the id of its least likely token
+    int last;  // the id that was added last. In a front part, that is its least likely token
     double weight;
 } Tally;
+
+// Returns the tally of all the buckets. Each token links to the one that came into its bucket before it, so
+// that a bucket's members can be listed without another pass over the row.
+static Tally fill_buckets(Tally *buckets, const Logits *logits) {
+    Tally all = {0};
+    for (int id = 0; id < logits->vocab; id++) {
+        float weight = logits->weights[id];
+        if (weight == 0) continue;
+        Tally *bucket = &buckets[bucket_of(weight)];
+        logits->links[id] = bucket->last;
+        *bucket = (Tally){.count = bucket->count + 1, .last = id, .weight = bucket->weight + weight};
+        all.count++;
+        all.weight += weight;
+    }
+    return all;
+}
 
 // The fewest of the best tokens that are `most` in number, or else weigh more than `mark`.
 static Tally find_front(const Tally *buckets, const Logits *logits, int most, double mark) {
@@ -316,9 +338,12 @@ static Tally find_front(const Tally *buckets, const Logits *logits, int most, do
 
     // Sort that one, and take its tokens one by one.
     Candidate *members = logits->candidates;
-    int n = 0;
-    for (int id = 0; id < logits->vocab; id++)
-        if (bucket_of(logits->weights[id]) == b) members[n++] = (Candidate){id, logits->row[id]};
+    int n = buckets[b].count;
+    int id = buckets[b].last;
+    for (int i = 0; i < n; i++) {
+        members[i] = (Candidate){id, logits->row[id]};
+        id = logits->links[id];
+    }
     qsort(members, n, sizeof *members, best_first);
     for (int i = 0; i < n && front.count < most && front.weight <= mark; i++) {
         front.count++;
@@ -333,23 +358,14 @@ static int sample_from_row(const Sampler *s, const Logits *logits, const uint64_
     const float *row = logits->row;
     if (!fetch_adjusted(s, logits, mask)) return -1;
 
-    Candidate best = {.id = -1, .value = -INFINITY};
-    for (int id = 0; id < logits->vocab; id++)
-        if (row[id] > best.value) best = (Candidate){id, row[id]};
+    // The summary names the likeliest token, unless the logits have been adjusted since.
+    Candidate best = is_adjusted(s, mask) ? best_in_row(row, logits->vocab) : logits->summary->best[0];
     if (is_greedy(p)) return best.id;
 
     // Weigh the tokens, and tally those that min_p leaves.
     weigh_row(logits->weights, row, logits->vocab, best.value, p);
     Tally buckets[N_BUCKETS] = {{0}};
-    Tally kept = {0};
-    for (int id = 0; id < logits->vocab; id++) {
-        float weight = logits->weights[id];
-        if (weight == 0) continue;
-        buckets[bucket_of(weight)].count++;
-        buckets[bucket_of(weight)].weight += weight;
-        kept.count++;
-        kept.weight += weight;
-    }
+    Tally kept = fill_buckets(buckets, logits);
     if (!kept.count) return -1;
 
     // Each step keeps a front part of what the one before kept. The nucleus may end right on its mark.

@@ -193,6 +193,7 @@ static void read_text(const Tokens *text, int n_prompt) {
                      .model = model,
                      .row = allocate(n_words, 64 * sizeof(float)),
                      .weights = allocate(V, sizeof(float)),
+                     .links = allocate(V, sizeof(int)),
                      .candidates = allocate(V, sizeof(Candidate))};
     float *references = allocate((size_t)STEP * V, sizeof *references);
     uint64_t *mask = allocate(n_words, sizeof *mask);
@@ -218,6 +219,7 @@ static void read_text(const Tokens *text, int n_prompt) {
     }
     free(logits.row);
     free(logits.weights);
+    free(logits.links);
     free(logits.candidates);
     free(references);
     free(mask);

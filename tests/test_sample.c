@@ -58,6 +58,7 @@ static FakeRow *fake_open(const float *values, int vocab) {
                             .output = 7,
                             .row = allocate(room, sizeof(float)),
                             .weights = allocate(vocab, sizeof(float)),
+                            .links = allocate(vocab, sizeof(int)),
                             .candidates = allocate(vocab, sizeof(Candidate))};
     for (int id = 0; id < room; id++) fake->logits.row[id] = 1000;
     for (int id = 0; id < vocab; id++) fake->logits.candidates[id] = (Candidate){MOST - 1, 1000};
@@ -68,6 +69,7 @@ static void fake_close(FakeRow *fake) {
     free(fake->summary);
     free(fake->logits.row);
     free(fake->logits.weights);
+    free(fake->logits.links);
     free(fake->logits.candidates);
     free(fake);
 }
