@@ -97,10 +97,10 @@ typedef struct {
     float expected;  // its chance, before this text's record corrects that
 } Guess;
 
-// These were fitted to a real model's thoughts, by tests/bench_replay.c.
-static const float DOUBTS[DEPTH] = {30,   6.0f, 2.6f,
-                                    1.5f, 1.1f, 0.8f};             // as if so many other tokens had followed
-static const float COPY_CHANCES[] = {0.70f, 0.78f, 0.88f, 0.95f};  // for a match of under 8, 16, 32, or more
+// These were fitted to a real model's thoughts, by tests/bench_replay.c. A short match is doubted as if so
+// many other tokens had followed it. A passage has a chance by its length: under 8, 16, 32, or more.
+static const float DOUBTS[DEPTH] = {30, 5.0f, 2.0f, 1.2f, 0.9f, 0.6f};
+static const float COPY_CHANCES[] = {0.70f, 0.78f, 0.88f, 0.95f};
 
 // `copied` is the passage's next token, if there is a passage.
 static Guess guess_next(const Lookup *l, const Cursor *c, int copied) {

@@ -29,7 +29,10 @@ static bool read_recording(Recording *r, FILE *file) {
     r->n_reply = read_number(file);
     if (r->n_prompt < 1 || r->n_reply < 1) return false;
     r->ids = allocate(r->n_prompt + r->n_reply, sizeof *r->ids);
-    for (int i = 0; i < r->n_prompt + r->n_reply; i++) r->ids[i] = MAX(read_number(file), 0);
+    for (int i = 0; i < r->n_prompt + r->n_reply; i++) {
+        int id = read_number(file);
+        r->ids[i] = MAX(id, 0);
+    }
     return true;
 }
 
