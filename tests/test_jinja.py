@@ -389,6 +389,8 @@ def published_templates():
 def test_published_template(folder, template):
     rendered = 0
     for request in requests():
+        if "<｜tool▁sep｜>" in template:  # it shows no tools, so ponder describes them: see test_family_prompts.py
+            request.pop("tools", None)
         expected = theirs(template, with_calls_as_text(request) if "<｜tool▁sep｜>" in template else request)
         if expected is not None and shows_all(expected, request["messages"]):  # else see test_conversations.py
             assert ours(folder, template, request) == expected, request
