@@ -88,6 +88,8 @@ static bool check_variant(const Gguf *g, const Architecture *a, Error *error) {
     const Family *family = gguf_family(a);
     if (!family->experts && gguf_setting(g, "expert_count", 0) > 0)
         return fail(error, "the architecture %s with experts, as in Mixtral, is not supported", a->name);
+    if (family->experts != BY_SIGMOID && gguf_setting(g, "expert_group_count", 1) > 1)
+        return fail(error, "an expert_group_count above 1 is not supported in the architecture %s", a->name);
     if (cJSON_IsFalse(gguf_key(g, "attention.causal")))
         return fail(error, "attention.causal is false, so this model cannot write text");
     if (!family->latent && !check_heads(g, family, error)) return false;

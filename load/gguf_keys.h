@@ -8,9 +8,9 @@
 typedef struct {             // what llama.cpp does with a family, beyond what the family's own row implies
     const char *name;        // general.architecture, which also begins the model's keys
     const char *model_type;  // in families.c
+    int window_period;       // all but the last of so many layers slide, unless a key says otherwise; or 0
     bool pairs_adjacent;     // the converter has reordered the rows of q and k
     bool heads_in_turns;     // and here the DeltaNet's value heads
-    int window_period;       // all but the last of so many layers slide, unless a key says otherwise; or 0
     bool exact_yarn;         // YaRN's bounds are not rounded, which older files do not say
 } Architecture;
 

@@ -40,8 +40,8 @@ typedef struct {
     bool is_gemma;       // no space goes before a text, and the converter has changed some tokens
 } Pipeline;
 
-// The converter names a pipeline by the ids that it gives to one test text, so a model
-// may have another's name: SmolLM3's is smaug-bpe.
+// The converter names a pipeline by the ids that it gives to one test text, so a model may have another's
+// name: SmolLM3's is smaug-bpe.
 static const Pipeline pipelines[] = {
     {"llama-bpe", {LLAMA3_PATTERN}, .ignore_merges = true, .adds_bos = true},
     {"llama3", {LLAMA3_PATTERN}, .ignore_merges = true, .adds_bos = true},
@@ -169,14 +169,20 @@ static bool add_blank_token(Vocabulary *v, int id, Slice spelling, Error *error)
     return ok && vocabulary_mark_added(v, id, false, error);
 }
 
+// Whether a token of Gemma's is special in tokenizer.json, whatever its type here.
+static bool is_gemma_marker(Slice spelling, double type) {
+    // The converter takes these for plain tokens where tokenizer_config.json does not name them.
+    static const char *const unmarked[] = {"<eos>", "<start_of_turn>", "<end_of_turn>"};
+    for (size_t i = 0; i < COUNT(unmarked); i++)
+        if (slice_is(spelling, unmarked[i])) return true;
+
+    // And it leaves those of thoughts and calls, such as <|channel>, visible for llama.cpp's parser.
+    return type == USER_DEFINED && has_prefix(spelling, "<") && memchr(spelling.data, '|', spelling.length);
+}
+
 static bool add_gemma_token(Vocabulary *v, int id, Slice spelling, double type, Error *error) {
     if (type == USER_DEFINED && is_blank(spelling)) return add_blank_token(v, id, spelling, error);
-
-    // Gemma 4's markers are special, but the converter leaves some of them visible for llama.cpp's parser. It
-    // takes <eos> for a plain token where tokenizer_config.json names another EOS.
-    bool is_marker =
-        type == USER_DEFINED && memchr(spelling.data, '|', spelling.length) && spelling.data[0] == '<';
-    return add_token(v, id, spelling, is_marker || slice_is(spelling, "<eos>") ? CONTROL : type, error);
+    return add_token(v, id, spelling, is_gemma_marker(spelling, type) ? CONTROL : type, error);
 }
 
 static bool read_tokens(Vocabulary *v, const Gguf *g, const Pipeline *p, Error *error) {

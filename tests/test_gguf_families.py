@@ -155,6 +155,7 @@ def test_qwen3_next_s_inputs_may_be_woven(models, tmp_path):
         ("ministral3", {"rope.scaling.alpha": 1000.0}, {}, "rope.scaling.alpha is 1000"),
         ("ministral3", {}, {"blk.0.attn_sinks.weight": np.ones(4)}, "no part of the architecture mistral3"),
         ("gpt_oss", {"rope.freq_base_swa": 100.0}, {}, "rope.freq_base_swa is 100"),
+        ("gpt_oss", {"expert_group_count": 2}, {}, "an expert_group_count above 1"),
         ("gemma3", {"attn_logit_softcapping": 50.0}, {}, "attn_logit_softcapping is 50"),
         ("gemma3", {"attention.key_length_swa": 32}, {}, "attention.key_length_swa is 32"),
         ("gemma4-e", {"rope.dimension_count_swa": 32}, {}, "rope.dimension_count_swa is 32"),
