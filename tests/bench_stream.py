@@ -66,7 +66,7 @@ def server_costs(binary: Path, model: Path, streams: int, tokens: int, usage: bo
     """For each token: the writes, and the µs in them, in all the rest, and on the model's thread."""
     request = {"messages": [{"role": "user", "content": "Go"}], "max_tokens": tokens, "temperature": 0, "stream": True}
     request |= {"ignore_eos": True, "stop": ["</answer>"], "stream_options": {"continuous_usage_stats": usage}}
-    with Server(model, binary=binary) as server:
+    with Server(model, "--speculate", "none", binary=binary) as server:
         start = server.cpu_seconds()
         drain([server.begin("/v1/chat/completions", **request) for _ in range(streams)])
         whole = 1e9 * (server.cpu_seconds() - start)
