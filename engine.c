@@ -1222,6 +1222,8 @@ static int schedule_drafts(EngineCore *e, Sequence *s) {
     int n = MIN(s->drafts.n_chosen, e->info.limits.max_context - s->tokens.count - 1);
     int n_taken = e->running.count + e->batch.n_tokens - e->batch.n_spans;  // one each, and the drafts so far
     if (is_hybrid(e)) n = MIN(n, e->slots.n_free - n_taken);
+    if (is_hybrid(e))
+        n = MIN(n, e->slots.size / 4 - (n_taken - e->running.count));  // leave most snapshots be
 
     if (n <= 0 || !reserve_pages(e, s, s->tokens.count + n, e->running.count)) return 0;
     return n;
@@ -1349,9 +1351,9 @@ static void propose_drafts(EngineCore *e, double step_seconds) {
 
         // n_computed has not yet moved past this step's tokens.
         bool will_decode = !s->finished && pending(s) - chunk->n_kept == 1;
-        if (e->info.has_drafter || !will_decode) continue;
-        if (!d->lookup) d->lookup = lookup_open(s->n_prompt);
         int most = MIN(e->options.max_drafts, s->job->request.rules.max_tokens - s->usage.completion - 1);
+        if (e->info.has_drafter || !will_decode || most <= 0 || e->batch.n_spans >= MAX_WIDTH) continue;
+        if (!d->lookup) d->lookup = lookup_open(s->n_prompt);
         lookup_guess(&d->guesses, d->lookup, s->tokens.items, s->tokens.count, most, 0.02f);
     }
 

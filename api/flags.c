@@ -118,7 +118,7 @@ static const Flag flags[] = {
     {"--quantization -q", "none|fp8|int8|int4", LOAD, CHOICE, AT(engine.quantization), 0, 0,
      "convert the weights at load"},
     {"--speculate", "none|ngram|mtp|auto", TALK, CHOICE, AT(engine.speculate), 0, 0,
-     "guess ahead; replies stay the same (auto)"},
+     "guess ahead; on a CPU replies stay the same (auto)"},
     {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "the most guesses a step (15; mtp 3)"},
     {"--load-format", "auto|safetensors|dummy", LOAD, LAST, AT(engine.dummy_weights), 0, 0, "dummy makes random weights"},
     {"--max-model-len --context-length --ctx-size -c", "N", LOAD, INTEGER, AT(engine.max_model_len), -1, 1 << 24,

@@ -165,12 +165,15 @@ static void read_token(Lookup *l, const int *text) {
 }
 
 void lookup_guess(Guesses *out, Lookup *l, const int *text, int length, int most, float least) {
-    while (l->n_read < length) read_token(l, text);
+    // A long prompt is read over several calls, so that none takes much over half a millisecond.
+    enum { MOST_READ = 1024 };
+    out->count = 0;
+    for (int i = 0; i < MOST_READ && l->n_read < length; i++) read_token(l, text);
+    if (l->n_read < length) return;
 
     // A second cursor goes on ahead, as if each guess were right. A passage may run on into the guesses.
     Cursor c = l->cursor;
     float chance = 1;
-    out->count = 0;
     while (length && out->count < MIN(most, MAX_GUESSES)) {
         int copied = c.copy_from < length ? text[c.copy_from] : out->ids[c.copy_from - length];
         Guess guess = guess_next(l, &c, copied);

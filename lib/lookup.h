@@ -20,7 +20,7 @@ Lookup *lookup_open(int n_given);
 void lookup_close(Lookup *l);
 
 // Gives up to `most` guesses, and none whose chance is under `least`. The text may only grow between calls,
-// and only its new tokens are read.
+// and only its new tokens are read. While it is catching up with a long one, it gives none.
 void lookup_guess(Guesses *out, Lookup *l, const int *text, int length, int most, float least);
 
 #endif

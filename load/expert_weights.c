@@ -35,17 +35,26 @@ static void load_fused_experts(Loader *l, Mlp *mlps, int E, int I) {
     }
 }
 
-// MLX stacks them in three.
-static void load_switched_experts(Loader *l, Mlp *mlps, int E, int I) {
+// MLX stacks them in three, each with any biases. `module` is what holds those.
+static void load_switched_experts(Loader *l, Mlp *mlps, int E, int I, const char *module) {
+    static const char *const parts[] = {"gate_proj", "up_proj", "down_proj"};
     int C = l->config->hidden_size;
-    Matrix gate = require_stack(l, "mlp.switch_mlp.gate_proj", ".weight", E * I, C);
-    Matrix up = require_stack(l, "mlp.switch_mlp.up_proj", ".weight", E * I, C);
-    Matrix down = require_stack(l, "mlp.switch_mlp.down_proj", ".weight", E * C, I);
 
-    for (int e = 0; e < E; e++) {
-        add_piece(l, &mlps[e].gate_up, gate, e, I);
-        add_piece(l, &mlps[e].gate_up, up, e, I);
-        add_piece(l, &mlps[e].down, down, e, C);
+    for (int part = 0; part < 3; part++) {
+        char name[64];
+        snprintf(name, sizeof name, "%s.%s", module, parts[part]);
+        bool is_down = part == 2;
+        int rows = is_down ? C : I;
+        Matrix stack = require_stack(l, name, ".weight", E * rows, is_down ? I : C);
+        float *stored =
+            l->config->expert.activation == CLAMPED ? loader_read_floats(l, name, ".bias", E, rows) : NULL;
+        const float *biases = stored ? loader_on_device(l, stored, (size_t)E * rows * sizeof *stored) : NULL;
+        free(stored);
+
+        for (int e = 0; e < E; e++) {
+            stack.bias = biases ? biases + (size_t)e * rows : NULL;
+            add_piece(l, is_down ? &mlps[e].down : &mlps[e].gate_up, stack, e, rows);
+        }
     }
 }
 
@@ -118,16 +127,20 @@ static void load_routed_experts(Loader *l, Mlp *mlps, int E, int I) {
     bool alternating = l->config->family->experts == CLAMPED_EXPERTS;
     bool separate = loader_has(l, "mlp.experts.0.up_proj", ".weight");  // as stand-ins always are
     bool fused = !separate && loader_has(l, "mlp.experts.gate_up_proj", "");
+    const char *stacks = alternating ? "mlp.experts" : "mlp.switch_mlp";
+    if (!separate &&
+        loader_has(l, alternating ? "mlp.experts.gate_proj" : "mlp.switch_mlp.gate_proj", ".weight")) {
+        load_switched_experts(l, mlps, E, I, stacks);
+        return;
+    }
+
     if (fused && alternating) {
         load_alternating_experts(l, mlps, E, I);
     } else if (fused) {
         load_fused_experts(l, mlps, E, I);
-    } else if (!separate && loader_has(l, "mlp.switch_mlp.gate_proj", ".weight")) {
-        load_switched_experts(l, mlps, E, I);
     } else {
         load_separate_experts(l, mlps, E);
     }
-
     if (alternating && !loader_has(l, "mlp.experts.0.up_proj.bias", ""))
         load_alternating_biases(l, mlps, E, I);
 }

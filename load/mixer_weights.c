@@ -141,7 +141,7 @@ static void load_head_matrices(Loader *l, Latent *w) {
     if (both.data) release_pages(both.data, format_bytes(both.type, (size_t)both.rows * both.cols));
 }
 
-// A GGUF has the two apart, and K transposed already. It may have quantized them.
+// GGUF and MLX have the two apart, and K transposed already. They may have quantized them.
 static Matrix load_head_matrix(Loader *l, const char *name, int rows, int cols) {
     Matrix w = loader_stored(l, name, rows, cols, PRECISE);
     if (w.type == PACKED || w.type == FP8)

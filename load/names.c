@@ -32,10 +32,14 @@ static const char *const heads[] = {"lm_head.", "mtp.", NULL};
 static const struct {
     const char *saved, *usual;  // what follows the layer's number
 } synonyms[] = {
+    {"experts.switch_glu.", "mlp.switch_mlp."},
     {"experts.", "mlp.experts."},
+    {"moe.experts.", "mlp.experts."},
     {"router.proj.", "mlp.gate."},
     {"mlp.router.", "mlp.gate."},
     {"mlp.shared_experts.", "mlp.shared_expert."},
+    {"self_attn.embed_q.", "self_attn.k_b_proj."},
+    {"self_attn.unembed_out.", "self_attn.v_b_proj."},
 };
 
 // Takes the name, and gives it or another.

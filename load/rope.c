@@ -164,6 +164,11 @@ static cJSON *settings_of_kind(const cJSON *settings, bool sliding) {
 bool rope_read(RopeSettings *out, const cJSON *settings, RopeUse use, Error *error) {
     if (!use.by_kind) return read_table(out, settings, use, error);
 
+    const cJSON *flat = json_get(settings, "rope_parameters");
+    if (json_get(flat, "rope_theta") || strcmp(json_string(flat, "rope_type", "default"), "default"))
+        return fail(error,
+                    "rope_parameters must be given apart, for full_attention and for sliding_attention");
+
     cJSON *own = settings_of_kind(settings, use.sliding);
     bool ok = read_table(out, own, use, error);
     cJSON_Delete(own);

@@ -66,6 +66,18 @@ TEST(a_long_match_outweighs_a_commoner_short_one) {
     lookup_close(l);
 }
 
+TEST(a_long_prompt_is_read_a_little_at_a_time) {
+    static int text[5000];
+    for (size_t i = 0; i < COUNT(text); i++) text[i] = (int)i % 1999;
+
+    Guesses g = {0};
+    Lookup *l = lookup_open(COUNT(text));
+    int calls = 0;
+    for (; !g.count && calls < 10; calls++) lookup_guess(&g, l, text, COUNT(text), 1, 0.02f);
+    CHECK(calls == 5 && g.ids[0] == 5000 % 1999, "%d after %d calls", g.ids[0], calls);
+    lookup_close(l);
+}
+
 TEST(a_repetition_runs_on_into_its_own_guesses) {
     int text[40];
     for (size_t i = 0; i < COUNT(text); i++) text[i] = (int)i % 3;

@@ -4,9 +4,10 @@ import json
 import shutil
 
 import pytest
-from checkpoints import BLOCKS, CASES, FULL, SLIDING
-from serving import Server
+from checkpoints import BLOCKS, CASES, FULL, SLIDING, write_folder
+from serving import Server, check_logprobs
 from test_models import refusal
+from write_fp8 import read_tensors
 
 LONG_PROMPT = [(i * i * 31 + i * 7) % 250 + 2 for i in range(1100)]  # three of the CPU's segments
 
@@ -53,6 +54,34 @@ def test_each_spelling_of_which_layers_reuse_a_choice(models, spelling):
     assert logprobs(folder, spelling | {"indexer_types": None}, prompt=prompt) == logprobs(folder, {}, prompt=prompt)
 
 
+def as_mlx_has_it(config, name, t):
+    """One tensor, as the tensors that mlx-lm makes of it."""
+    module = name.rpartition(".")[0]
+    if config["model_type"] == "gpt_oss" and ".experts." in name:
+        t, suffix = (t, "bias") if name.endswith("bias") else (t.transpose(0, 2, 1), "weight")
+        parts = {"gate": t[:, ::2], "up": t[:, 1::2]} if "gate_up" in name else {"down": t}
+        return {f"{module}.{part}_proj.{suffix}": stack for part, stack in parts.items()}
+    if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        half = t.shape[1] // 2
+        parts = {"gate": t[:, :half], "up": t[:, half:]} if "gate_up" in name else {"down": t}
+        return {f"{module}.switch_glu.{part}_proj.weight": stack for part, stack in parts.items()}
+    if "kv_b_proj" in name:
+        heads, n = t.reshape(config["num_attention_heads"], -1, t.shape[1]), config["qk_nope_head_dim"]
+        parts = {"embed_q": heads[:, :n].transpose(0, 2, 1), "unembed_out": heads[:, n:]}
+        return {name.replace("kv_b_proj", part): stack for part, stack in parts.items()}
+    return {name: t}
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4-moe", "glm4_moe_lite"])
+def test_the_layouts_of_mlx(models, tmp_path, name):
+    config, tensors = CASES[name].config, {}
+    for stored in read_tensors(models / name):
+        tensors |= as_mlx_has_it(config, *stored)
+    assert tensors.keys() != dict(read_tensors(models / name)).keys()
+    with Server(write_folder(tmp_path, config, tensors)) as server:
+        check_logprobs(server, models / name, largest=0.05, rms=0.01)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "named"),
     [
@@ -60,6 +89,7 @@ def test_each_spelling_of_which_layers_reuse_a_choice(models, spelling):
         ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention is true"),
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation relu"),
         ("gemma3", {"final_logit_softcapping": "30"}, "final_logit_softcapping must be a number above 0"),
+        ("gemma3", {"rope_parameters": {"rope_type": "linear", "factor": 8}}, "rope_parameters must be given apart"),
         ("gemma4-e", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention is "all"'),
         ("gemma4-e", {"num_kv_shared_layers": 3}, "leaves layer 1 with no cache of its kind"),
         ("gemma4-e", {"num_kv_shared_layers": 4}, "num_kv_shared_layers must be a whole number from 0 to 3"),
