@@ -43,7 +43,7 @@ static const int reason_of[] = {
     [FINISH_ABANDONED] = BY_ABORT, [FINISH_ERROR] = BY_ERROR,     [FINISH_DEAD_END] = BY_ERROR,
 };
 
-// Every connection's thread adds to these.
+// Every connection's thread adds to these, and so does the engine's as their deputy.
 static struct {
     pthread_mutex_t lock;
     int64_t buckets[N_HISTOGRAMS][N_BOUNDS + 1];
