@@ -3747,8 +3747,7 @@ DEVICE void stage_inputs(uint4 *tile, Rows in, size_t first, int step, int n, in
     __syncthreads();
 }
 
-// sums (16 rows, n inputs) += the rows times the inputs, as fragments of eight inputs each.        rows (16,
-// cols)
+// sums (16, n) += rows (16, cols) times n inputs. Each fragment of the sums has eight inputs.
 DEVICE void multiply_thin(float4 (&sums)[THIN_INPUTS / 8], const uint16_t *rows, const uint4 *inputs, int n,
                           int cols) {
     int g = lane() / 4;
@@ -4120,7 +4119,9 @@ static __global__ void __launch_bounds__(SELECT_THREADS, 1)
     for (int i = thread(); i < n; i += SELECT_THREADS) count += rank_of(own[i], i) >= bar ? 1 : 0;
     int place = total_before(s, count);
     for (int i = thread(); i < n; i += SELECT_THREADS) {
-        if (rank_of(own[i], i) >= bar) list[place++] = i;
+        if (rank_of(own[i], i) < bar) continue;
+        list[place] = i;
+        place++;
     }
 }
 

@@ -971,8 +971,7 @@ TEST(packed_experts_may_be_rotated_and_unlike_the_shared_one) {
     report_error();
 }
 
-// 2,880 columns end in half a brick. They are the gate's and up's columns in one case, and down's in the
-// next.
+// 2,880 columns end in half a brick. First gate and up have so many, and then down.
 TEST(clamped_experts_have_biases_and_may_be_mxfp4_of_2880_columns) {
     Router router = {.n_experts = 3, .top_k = 2, .normalize = true};
     MatmulCase packed = {.tokens = 4, .formats = {MXFP4}, .bias = true};
@@ -1564,8 +1563,10 @@ TEST(latent_attention_takes_20_to_128_heads_and_small_latents) {
     report_error();
 }
 
+// In the second step, the tasks that are split come after many that are not.
 TEST(latent_attention_splits_long_pasts) {
-    compare("two tasks for a token", latents, &LENGTHY, latent(35, 512, 64, true), 3e-3);
+    static const Script script = {{{0, 9, 200}, {24, 0, 1}, {1, 1, -2}, {1, 1, 1}, {1, 1, 1}}, 1, .size = 2};
+    compare("two tasks for a token", latents, &script, latent(35, 512, 64, true), 3e-3);
     report_error();
 }
 

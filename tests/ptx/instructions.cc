@@ -370,6 +370,11 @@ static void multiply_matrices() {
 #define MEMORY "(.volatile)?(.global|.shared|.param)?(.v2|.v4)?" ANY
 #define DOES(statement) [](Thread &t) { statement; }
 
+// Rounds towards zero, and clamps to the range of an s32. NaN becomes 0.
+static int64_t whole_part(float x) {
+    return std::isnan(x) ? 0 : (int64_t)fmin(fmax(x, INT32_MIN), INT32_MAX);
+}
+
 static void nothing(Thread &) {}
 
 static const struct {
@@ -425,6 +430,7 @@ static const struct {
     {"max.f32", DOES(t.set_real(D, fmaxf(t.real(A), t.real(B))))},
     {"copysign.f32", DOES(t.set_real(D, copysignf(t.real(B), t.real(A))))},
     {"div.approx.f32", DOES(t.set_real(D, t.real(A) * flushed(1 / t.real(B))))},
+    {"rcp.approx.ftz.f32", DOES(t.set_real(D, flushed(1 / flushed(t.real(A)))))},
     {"rsqrt.approx.f32", DOES(t.set_real(D, 1 / sqrtf(t.real(A))))},
     {"ex2.approx.f32", DOES(t.set_real(D, exp2f(t.real(A))))},
     {"ex2.approx.ftz.f32", DOES(t.set_real(D, flushed(exp2f(t.real(A)))))},
@@ -445,6 +451,7 @@ static const struct {
     {"cvt" INTEGER INTEGER, DOES(t.set(D, extend(t.integer(A), t.now->type)))},
     {"cvt.rn.f32.s(16|32|64)", DOES(t.set_real(D, (float)t.signed_integer(A)))},
     {"cvt.rn.f32.u(16|32|64)", DOES(t.set_real(D, (float)t.integer(A)))},
+    {"cvt.rzi.s32.f32", DOES(t.set(D, whole_part(t.real(A))))},
     {"cvt.sat.f32.f32", DOES(t.set_real(D, t.real(A) > 0 ? fminf(t.real(A), 1) : 0))},
     {"cvt.f64.f32", DOES(t.set(D, same_bits<uint64_t>((double)t.real(A))))},
     {"cvt.f32.f16", DOES(t.set_real(D, value_of(t.word(A), HALF)))},
