@@ -1564,7 +1564,7 @@ TEST(latent_attention_takes_20_to_128_heads_and_small_latents) {
 }
 
 // In the second step, the tasks that are split come after many that are not.
-TEST(latent_attention_splits_long_pasts) {
+TEST(latent_attention_cuts_long_pasts) {
     static const Script script = {{{0, 9, 200}, {24, 0, 1}, {1, 1, -2}, {1, 1, 1}, {1, 1, 1}}, 1, .size = 2};
     compare("two tasks for a token", latents, &script, latent(35, 512, 64, true), 3e-3);
     report_error();
