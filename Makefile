@@ -2,7 +2,7 @@
 # make test       install what is missing, build, and run the C tests and the SDK tests
 # make test-all   those, and the heavy ones: emulated CUDA, every CUDA target, a browser, qemu, ThreadSanitizer
 # make test-real  the real thinking model, end to end (downloads 6 GB)
-# make            build ./ponder, and install nothing (ARCH=... for another CPU)
+# make            build ./ponder, and install nothing (ARCH=... for one kind of CPU alone)
 # Also: install (PREFIX=...), dist, lint, format, coverage, mutants, fuzz, bench, test-agents, emulated, gpu-kit,
 # gpu-check, clean
 
@@ -27,6 +27,41 @@ OBJECTS := $(SOURCES:%.c=build/release/%.o)
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
 
+# ---- Instruction sets ----
+# Unless ARCH is given, ./ponder runs on any CPU of its architecture. cpu.c is compiled once for each set, and all
+# else for the oldest. load/simd_sets.c chooses a set at the start, and must ask the CPU for all that these allow.
+
+MACHINE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+OLDEST_x86_64  := x86-64
+OLDEST_aarch64 := armv8-a
+SETS_x86_64    := plain avx2 avx2-amd avx-vnni avx512 avx512-vnni avx512-bf16
+SETS_aarch64   := neon neon-dot neon-i8mm
+
+WITH_AVX2       := -march=x86-64 -mavx2 -mfma -mf16c -mbmi -mbmi2
+WITH_AVX512     := $(WITH_AVX2) -mavx512f -mavx512bw -mavx512dq -mavx512vl
+FOR_plain       := -march=x86-64 -DSIMD_QUICK_BUILD
+FOR_avx2        := $(WITH_AVX2) -mtune=haswell
+FOR_avx2-amd    := $(WITH_AVX2) -mtune=znver3 -DSIMD_FOR_AMD
+FOR_avx-vnni    := $(WITH_AVX2) -mtune=alderlake -mavxvnni
+FOR_avx512      := $(WITH_AVX512) -mtune=skylake-avx512
+FOR_avx512-vnni := $(WITH_AVX512) -mtune=icelake-server -mavx512vnni
+FOR_avx512-bf16 := $(FOR_avx512-vnni) -mavx512vbmi -mavx512bf16 -DSIMD_PAIRS
+FOR_neon        := -march=armv8-a
+FOR_neon-dot    := -march=armv8.2-a+dotprod
+FOR_neon-i8mm   := -march=armv8.2-a+dotprod+i8mm
+compile_for      = $(COMPILE) $(FOR_$(1)) -Dcpu_kernels=cpu_$(subst -,_,$(1))
+
+# With -g1 a debugger knows lines but not variables, whose tracking would double the time.
+$(SETS_$(MACHINE):%=build/release/cpu-%.o): build/release/cpu-%.o: cpu.c build/choice
+	@mkdir -p $(@D)
+	$(call compile_for,$*) $(CFLAGS) -g1 -MMD -c -o $@ $<
+
+SETS := $(if $(filter file,$(origin ARCH)),$(SETS_$(MACHINE)))
+ifneq ($(SETS),)
+OBJECTS := $(SETS:%=build/release/cpu-%.o) $(filter-out %/cpu.o,$(OBJECTS))
+build/release/%.o: private ARCH := $(OLDEST_$(MACHINE)) -DEVERY_SIMD_SET
+endif
+
 # ---- The program ----
 
 ponder: $(OBJECTS) build/release/main.o
@@ -46,7 +81,7 @@ $(eval $(call variant,release,$$(CFLAGS)))
 # This file changes when the compiler or the CPU does, and so everything is built again.
 build/choice: FORCE
 	@mkdir -p $(@D)
-	@$(COMPILE) -dM -E -x c /dev/null | sort > $@.new; cmp -s $@.new $@ || mv $@.new $@
+	@{ echo $(SETS); $(COMPILE) -dM -E -x c /dev/null | sort; } > $@.new; cmp -s $@.new $@ || mv $@.new $@
 
 # ---- CUDA, if there is a compiler for it ----
 # make NVCC=              builds without it

@@ -348,8 +348,17 @@ typedef struct {  // what a GPU must check, and reserve room for, when it is ope
     bool no_graphs;       // launch each kernel on its own
 } Workload;
 
+typedef struct {  // cpu.c, as compiled for one instruction set
+    const char *name;
+    bool rounds_inputs;                // to BF16, where the weights are BF16 or FP8
+    Backend *(*open)(int threads);     // 0: the cores that it has
+    double (*keep_busy)(float *data);  // works on a kilobyte of it, and returns the number of operations
+} CpuKernels;
+
+const CpuKernels *cpu_choose(Error *error);  // load/simd_sets.c: the best set here, or PONDER_SIMD's
+const CpuKernels *cpu_choose_exact(void);    // the best that leaves inputs as they are
+
 Backend *plain_open(void);
-Backend *cpu_open(int threads);  // 0: the cores that it has
 Backend *cuda_open(const Workload *workload, Error *error);
 
 // ---- 4. The model: load/model.c opens it, and run.c runs it ----------------

@@ -13,6 +13,9 @@
  * nothing but which outputs are computed together. A request therefore gets the same logits whatever shares
  * its batch, however its prompt is chunked, and on any number of threads.
  *
+ * The file is compiled once for each instruction set, and load/simd_sets.c chooses among the copies. The rule
+ * holds within each.
+ *
  *   1. Memory and tasks
  *   2. Rows               RMSNorm, softmax, the best few
  *   3. Weights            widening, scales, int8 and its Hadamard rotation
@@ -310,6 +313,14 @@ INLINE Vec load_part(const char *from, int part, Type type) {
     return load(from);
 }
 
+// A set with BF16 instructions multiplies BF16 and FP8 weights without widening them to float32. Each lane
+// then holds a pair of BF16, and the inputs are rounded to BF16 too, as they were in the model's training.
+INLINE bool is_paired(Type type) { return HAS_PAIRS && (type == BF16 || type == FP8); }
+
+INLINE Vec load_pairs(const char *from, int part, Type type) {
+    return type == FP8 ? load_fp8_pairs(from, part) : load(from + part * sizeof(Vec));
+}
+
 static size_t row_bytes(const Matrix *w) { return w->cols * type_size(w->type); }
 
 static float scale_at(const Matrix *w, int row, int column) {
@@ -333,8 +344,9 @@ static void restore_fp8(float *x, int n) {
     }
 }
 
-// Columns [start, start + n) of a row, as load_part gives them; then zeros up to a multiple of FOUR_VECTORS.
-static void widen(float *out, const Matrix *w, int row, int start, int n) {
+// Columns [start, start + n) of a row, as load_part or load_pairs gives them; then zeros up to a multiple of
+// FOUR_VECTORS.
+static void widen(float *out, const Matrix *w, int row, int start, int n, bool to_pairs) {
     const Type type = w->type;
     const size_t size = type_size(type);
     const size_t ahead = 4 * row_bytes(w);  // rows are widened in order, so fetch the fourth from this one
@@ -352,15 +364,20 @@ static void widen(float *out, const Matrix *w, int row, int start, int n) {
         }
 
         Vec parts[4];
-        UNROLL for (int i = 0; i < 4; i++) parts[i] = load_part(from, i, type);
-        UNROLL for (int i = 0; i < 4; i++) store(out + c + i * LANES, parts[i]);
+        if (HAS_PAIRS && to_pairs) {
+            UNROLL for (int i = 0; i < 2; i++) parts[i] = load_pairs(from, i, type);
+            UNROLL for (int i = 0; i < 2; i++) store(out + c / 2 + i * LANES, parts[i]);
+        } else {
+            UNROLL for (int i = 0; i < 4; i++) parts[i] = load_part(from, i, type);
+            UNROLL for (int i = 0; i < 4; i++) store(out + c + i * LANES, parts[i]);
+        }
         from += FOUR_VECTORS * size;
     }
 }
 
 // The true values of those columns.
 static void dequantize(float *out, const Matrix *w, int row, int start, int n) {
-    widen(out, w, row, start, n);
+    widen(out, w, row, start, n, false);
     if (w->type == FP8) restore_fp8(out, n);
     if (!w->scales) return;
 
@@ -514,8 +531,9 @@ enum {
     TILE_ROWS = REGISTERS / 4,        // the largest R
 };
 
-typedef struct {  // the float weights that tiles read: as stored, or packed as F32
+typedef struct {  // the float weights that tiles read: as stored, or packed as F32 or as pairs of BF16
     Type type;
+    bool is_packed;
     const char *data;
     int rows, cols;  // cols is a multiple of FOUR_VECTORS
     size_t stride;   // bytes from one row to the next
@@ -532,12 +550,14 @@ typedef struct {  // the rows of x that a tile reads
 INLINE void float_tile(float *sums, int step, const char *const *w, TileInputs in, size_t start, size_t end,
                        Type type, int R, int N) {
     const int size = type_size(type);
-    const int parts = type == FP8 ? 4 : 1;  // the vectors that one load widens to
-    Vec lanes[REGISTERS];                   // (N, R)
-    Vec weights[TILE_ROWS];                 // (R)
+    const bool paired = is_paired(type);
+    const int in_lane = paired ? 2 : 1;               // values
+    const int parts = type == FP8 ? 4 / in_lane : 1;  // the vectors that one load widens to
+    Vec lanes[REGISTERS];                             // (N, R)
+    Vec weights[TILE_ROWS];                           // (R)
     UNROLL for (int i = 0; i < N * R; i++) lanes[i] = splat(0);
 
-    for (size_t c = start; c < end; c += parts * LANES) {
+    for (size_t c = start; c < end; c += parts * LANES * in_lane) {
         // Narrow weights come straight from memory. Packed ones, which are F32, are in the cache.
         if (type != F32) {
             UNROLL for (int r = 0; r < R; r++) PREFETCH_L1(w[r] + c * size + PREFETCH_BYTES);
@@ -546,16 +566,19 @@ INLINE void float_tile(float *sums, int step, const char *const *w, TileInputs i
         UNROLL for (int part = 0; part < parts; part++) {
             // Load a vector of each row...
             UNROLL for (int r = 0; r < R; r++) {
-                weights[r] = load_part(w[r] + c * size, part, type);
+                weights[r] = (paired ? load_pairs : load_part)(w[r] + c * size, part, type);
                 KEEP_IN_REGISTER(weights[r]);
             }
 
             // ...and multiply them all by a vector of each token.
             UNROLL for (int t = 0; t < N; t++) {
-                Vec input = load(in.x + t * in.stride + c + part * LANES);
+                Vec input = load(in.x + t * in.stride + c / in_lane + part * LANES);
                 Vec *sum = lanes + t * R;
                 KEEP_IN_REGISTER(input);
-                UNROLL for (int r = 0; r < R; r++) sum[r] = multiply_add(weights[r], input, sum[r]);
+                UNROLL for (int r = 0; r < R; r++) {
+                    const Vec weight = weights[r];
+                    sum[r] = paired ? dot_pairs(sum[r], weight, input) : multiply_add(weight, input, sum[r]);
+                }
             }
         }
     }
@@ -573,9 +596,9 @@ INLINE void float_tile(float *sums, int step, const char *const *w, TileInputs i
 
 // R for N tokens: as many rows as leave registers for their weights and an input, beside the R N sums.
 INLINE int float_tile_rows(Type type, int N) {
-    if (N == 1) return TILE_ROWS;
+    if (N == 1) return type == FP8 && HAS_PAIRS ? TILE_ROWS - 2 : TILE_ROWS;  // its tables need registers
     const int rows = N <= TILE_TOKENS / 2 ? 4 : 3;
-    const bool crowded = type == FP8 && REGISTERS < 32;  // widening it takes registers too
+    const bool crowded = type == FP8 && (REGISTERS < 32 || HAS_PAIRS);  // widening it takes registers too
     return crowded ? rows - 1 : rows;
 }
 
@@ -585,7 +608,8 @@ INLINE void float_tiles(float *sums, TileWeights weights, TileInputs in, Type ty
     const int R = float_tile_rows(type, N);
     const int step = CEIL_DIV(weights.rows, R);
     const int last = weights.rows - 1;
-    const int share = type == F32 ? ROUND_UP(CEIL_DIV(weights.cols, step), LINE_FLOATS) : 0;
+    const bool is_packed = (type == F32 || is_paired(type)) && weights.is_packed;
+    const int share = is_packed ? ROUND_UP(CEIL_DIV(weights.cols, step), LINE_FLOATS) : 0;
 
     for (int i = 0; i < step; i++) {
         // A tile that overhangs the end repeats the last row. Nothing reads those sums.
@@ -610,6 +634,37 @@ static void float_kernel(float *sums, TileWeights w, TileInputs in, int n_tokens
     if (w.type == FP8) WITH_CONSTANT_N(n_tokens, float_tiles(sums, w, in, FP8, N));
 }
 
+#ifdef SIMD_OCTETS
+// dots (N, R) += n quads of R strips, times those of N tokens, for an even N and n. Integer sums are exact,
+// so they are the same as by dot_quads. Strips lie `w_stride` bytes apart, and tokens `x_stride`.
+INLINE void multiply_octets(Ints *dots, const Ints *w, size_t w_stride, const int32_t *x, size_t x_stride,
+                            int n, int R, int N) {
+    w_stride /= sizeof *w;
+    x_stride /= sizeof *x;
+    UNROLL for (int t = 0; t < N; t += 2) {
+        UNROLL for (int i = t * R; i < t * R + R; i++) swap_halves(&dots[i], &dots[i + R]);
+    }
+
+    DO_NOT_UNROLL for (int q = 0; q < n; q += 2) {
+        UNROLL for (int r = 0; r < R; r++) {
+            const Ints *weights = w + r * w_stride + q;
+            UNROLL for (int t = 0; t < N; t += 2) {
+                const int32_t *input = x + t * x_stride + q;
+                dot_octets(&dots[t * R + r], &dots[t * R + R + r], weights, input, input + x_stride);
+            }
+        }
+    }
+
+    UNROLL for (int t = 0; t < N; t += 2) {
+        UNROLL for (int i = t * R; i < t * R + R; i++) swap_halves(&dots[i], &dots[i + R]);
+    }
+}
+#define BY_OCTETS(N) ((N) >= 4 && (N) % 2 == 0)
+#else
+#define BY_OCTETS(N) false
+#define multiply_octets(...) (void)0
+#endif
+
 // One tile of int8, group by group: sums[t][r] += (the integer dot product) * both its scales.
 //
 // It is R strips by N tokens. Each of those is `stride` groups long, of which it does n. Each lane is a row,
@@ -621,7 +676,13 @@ INLINE void int8_tile(float *sums, const WeightGroup *w, const Int8Group *x, siz
         Ints weights[READ_STREAMS];  // (R)
         UNROLL for (int i = 0; i < N * R; i++) dots[i] = splat_int(x[i / R * stride].offset);
 
-        DO_NOT_UNROLL for (int q = 0; q < QUADS; q++) {
+        // An Arm core with i8mm has a faster way for a wide tile.
+        const bool by_octets = BY_OCTETS(N);
+        if (by_octets)
+            multiply_octets(dots, w->quads, stride * sizeof *w, x->quads, stride * sizeof *x, QUADS, R, N);
+
+        const int end = by_octets ? 0 : QUADS;
+        DO_NOT_UNROLL for (int q = 0; q < end; q++) {
             // Load four columns of each strip...
             UNROLL for (int r = 0; r < R; r++) {
                 weights[r] = w[r * stride].quads[q];
@@ -1130,8 +1191,15 @@ INLINE void packed_dots(Ints *dots, const BandBlock *band, const InputUnit *x, C
             Ints sums[2 * TILE_TOKENS];  // (N, 2)
             UNROLL for (int i = 0; i < 2 * N; i++) sums[i] = start_of(x + i / 2 * stride, kind, first / run);
 
+            // Unpacked strips lie BLOCK / 4 vectors apart.
+            const bool by_octets = !in_place && BY_OCTETS(N);
+            if (by_octets)
+                multiply_octets(sums, units[0] + first, BLOCK / 4 * sizeof(Ints), x->quads + first,
+                                stride * sizeof *x, run, 2, N);
+
             // Multiply four columns of both strips by those of each token, and again.
-            UNROLL for (int q = first; q < first + run; q++) {
+            const int end = by_octets ? first : first + run;
+            UNROLL for (int q = first; q < end; q++) {
                 Ints weights[2];
                 UNROLL for (int r = 0; r < 2; r++) {
                     weights[r] = unpack_quad(units[r], q, coding, table);
@@ -1327,35 +1395,43 @@ static Scaling scaling_of(const Matrix *w) {
     return ON_WEIGHTS;
 }
 
-// Whether the tiles see its weights as load_fp8 leaves them: deinterleaved, and too small.
-static bool is_raw_fp8(const Matrix *w) { return w->type == FP8 && scaling_of(w) != ON_WEIGHTS; }
+// Whether the tiles see its weights as pairs of BF16; or as load_fp8 leaves them: deinterleaved, too small.
+static bool has_pairs(const Matrix *w) { return is_paired(w->type) && scaling_of(w) != ON_WEIGHTS; }
+static bool is_raw_fp8(const Matrix *w) {
+    return !HAS_PAIRS && w->type == FP8 && scaling_of(w) != ON_WEIGHTS;
+}
 
-// Packs columns [start, start + cols) of the panel into `room`, as (rows, PITCH).
+// Packs columns [start, start + cols) of the panel into `room`, as (rows, pitch).
 static TileWeights pack_weights(float *room, Panel p, int start, int cols) {
+    const bool paired = has_pairs(p.w);
+    const size_t pitch = paired ? PITCH - STRETCH / 2 : PITCH;
     for (int r = 0; r < p.rows; r++) {
         if (scaling_of(p.w) == ON_WEIGHTS) {
-            dequantize(room + r * PITCH, p.w, p.first + r, start, cols);
+            dequantize(room + r * pitch, p.w, p.first + r, start, cols);
         } else {
-            widen(room + r * PITCH, p.w, p.first + r, start, cols);
+            widen(room + r * pitch, p.w, p.first + r, start, cols, paired);
         }
     }
     return (TileWeights){
-        .type = F32,
+        .type = paired ? BF16 : F32,
+        .is_packed = true,
         .data = (const char *)room,
         .rows = p.rows,
         .cols = ROUND_UP(cols, FOUR_VECTORS),
-        .stride = PITCH * sizeof(float),
+        .stride = pitch * sizeof(float),
     };
 }
 
 // The same columns of n rows of x. They stay where they lie if that serves. Otherwise they are packed into
-// `room`: scaled, deinterleaved and padded to match the weights.
+// `room`: scaled, deinterleaved or paired, and padded to match the weights.
 static TileInputs pack_inputs(float *room, const float *x, int n, Panel p, int start, int cols) {
     const size_t stride = p.w->cols;
     const int width = ROUND_UP(cols, FOUR_VECTORS);
     const Scaling scaling = scaling_of(p.w);
+    const bool paired = has_pairs(p.w);
+    const int pitch = paired ? width / 2 + LINE_FLOATS : width;
     x += start;
-    if (scaling == NO_SCALES && cols % FOUR_VECTORS == 0)
+    if (scaling == NO_SCALES && !paired && cols % FOUR_VECTORS == 0)
         return (TileInputs){.x = x, .stride = stride, .next = x + n * stride, .next_stride = stride};
 
     const bool raw_fp8 = is_raw_fp8(p.w);
@@ -1371,13 +1447,17 @@ static TileInputs pack_inputs(float *room, const float *x, int n, Panel p, int s
             for (int i = c; i < end; i += TWO_VECTORS) {
                 const Vec a = load_some(x + t * stride + i, cols - i, 0) * scale;
                 const Vec b = load_some(x + t * stride + i + LANES, cols - i - LANES, 0) * scale;
-                store(room + t * width + i, raw_fp8 ? every_other(a, b, EVEN_LANES) : a);
-                store(room + t * width + i + LANES, raw_fp8 ? every_other(a, b, ODD_LANES) : b);
+                if (paired) {
+                    store(room + t * pitch + i / 2, round_pairs(a, b));
+                    continue;
+                }
+                store(room + t * pitch + i, raw_fp8 ? every_other(a, b, EVEN_LANES) : a);
+                store(room + t * pitch + i + LANES, raw_fp8 ? every_other(a, b, ODD_LANES) : b);
             }
         }
         c = end;
     }
-    return (TileInputs){.x = room, .stride = width, .next = x + n * stride, .next_stride = stride};
+    return (TileInputs){.x = room, .stride = pitch, .next = x + n * stride, .next_stride = stride};
 }
 
 // Applies what the inputs did not carry: each row's own scale, and the second FP8_GAIN.
@@ -1707,11 +1787,11 @@ static void choose_by_softmax(Candidate *selected, const float *scores, const Ro
 // The top k by sigmoid and bias, within the best groups. An expert's weight is its sigmoid alone.
 static void choose_by_sigmoid(Candidate *selected, const float *scores, const Router *w) {
     const int size = w->n_experts / w->n_groups;
-    float merits[MAX_EXPERTS];
+    float merits[MAX_EXPERTS] = {0};
     for (int e = 0; e < w->n_experts; e++) merits[e] = 1 / (1 + expf(-scores[e])) + w->choice_bias[e];
 
     // Rank the groups by their best two, and rule out all but the first few.
-    float sums[MAX_EXPERTS];
+    float sums[MAX_EXPERTS] = {0};
     Candidate ranked[MAX_EXPERTS];
     for (int g = 0; g < w->n_groups; g++) {
         find_best(ranked, 2, merits + g * size, size);
@@ -2536,6 +2616,7 @@ static void run_segments(LatentPlan *plan, int most_seen, Task *by_segment, Task
     enum { TURN_BYTES = 16 << 20 };
     Cpu *cpu = plan->op.cpu;
     const int T = plan->op.in.count;
+    plan->most_segments = 1;
     for (int t = 0; t < T; t++) {
         const int seen = MIN(cpu->batch->tokens[t].position + 1, most_seen);
         plan->most_segments = MAX(plan->most_segments, CEIL_DIV(seen, SEGMENT_TOKENS));
@@ -2804,7 +2885,7 @@ static void cpu_close(Backend *b) {
     free(cpu);
 }
 
-Backend *cpu_open(int threads) {
+static Backend *cpu_open(int threads) {
     Cpu *cpu = allocate(1, sizeof *cpu);
     cpu->pool = pool_open(threads > 0 ? threads : usable_cores());
     threads = pool_size(cpu->pool);  // the system may have refused some
@@ -2846,3 +2927,22 @@ Backend *cpu_open(int threads) {
              threads > 1 ? "s" : "");
     return &cpu->backend;
 }
+
+// Arithmetic alone, for api/roofline.c. Each multiply-add waits for the one before it in its chain, so it
+// takes many chains to keep a core busy.
+static double keep_busy(float *data) {
+    enum { CHAINS = 12, STEPS = 1 << 15 };
+    Vec chain[CHAINS];
+    UNROLL for (int j = 0; j < CHAINS; j++) chain[j] = load(data + j * LANES);
+
+    for (int step = 0; step < STEPS; step++) {
+        UNROLL for (int j = 0; j < CHAINS; j++) chain[j] = multiply_add(chain[j], splat(0.5f), splat(1));
+    }
+
+    UNROLL for (int j = 0; j < CHAINS; j++) store(data + j * LANES, chain[j]);
+    return 2.0 * LANES * CHAINS * STEPS;
+}
+
+// This copy's only export. Where there are several copies, the Makefile gives each a name of its own.
+const CpuKernels cpu_kernels = {
+    .name = SIMD_NAME, .rounds_inputs = HAS_PAIRS, .open = cpu_open, .keep_busy = keep_busy};

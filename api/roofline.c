@@ -5,13 +5,15 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-#include "lib/base.h"
+#include "core.h"
 #include "lib/simd.h"
 #include "lib/threads.h"
 
 struct Roofline {
     Pool *pool;
-    void *memory;  // far more than any cache holds. NULL until the first trial
+    const CpuKernels *kernels;  // only they are compiled for this CPU's widest vectors
+    double flops;               // of one task
+    void *memory;               // far more than any cache holds. NULL until the first trial
 };
 
 enum {
@@ -24,22 +26,22 @@ enum {
 enum {
     PROBE_TASKS = 512,
     PROBE_BYTES = 1 << 20,  // that one task reads
-    PROBE_CHAINS = 12,      // of multiply-adds, in one task
-    PROBE_STEPS = 1 << 15,  // in each chain
 };
 #define ALL_BYTES ((size_t)PROBE_TASKS * PROBE_BYTES)
 
+static char *part_of(const Roofline *r, int task) { return (char *)r->memory + (size_t)task * PROBE_BYTES; }
+
 // Memory that has never been written is one shared page of zeros, which any cache would hold.
-static void fill_task(void *memory, int i, int thread) {
+static void fill_task(void *context, int i, int thread) {
     (void)thread;
-    memset((char *)memory + (size_t)i * PROBE_BYTES, 1, PROBE_BYTES);
+    memset(part_of(context, i), 1, PROBE_BYTES);
 }
 
 // It reads as the kernels do at their best. One plain stream would show a limit a fifth lower.
-static void read_task(void *memory, int i, int thread) {
+static void read_task(void *context, int i, int thread) {
     (void)thread;
     enum { LENGTH = PROBE_BYTES / STREAMS };
-    char *data = (char *)memory + (size_t)i * PROBE_BYTES;
+    char *data = part_of(context, i);
 
     Vec sum[STREAMS] = {0};
     for (const char *at = data; at < data + LENGTH; at += LINE) {
@@ -54,31 +56,23 @@ static void read_task(void *memory, int i, int thread) {
     store(data, sum[0] + sum[1]);
 }
 
-// Each multiply-add waits for the one before it in its chain, so it takes many chains to keep a core busy.
-static void arithmetic_task(void *memory, int i, int thread) {
+static void arithmetic_task(void *context, int i, int thread) {
     (void)thread;
-    Vec *data = (Vec *)((char *)memory + (size_t)i * PROBE_BYTES);
-    Vec chain[PROBE_CHAINS];
-    UNROLL for (int j = 0; j < PROBE_CHAINS; j++) chain[j] = data[j];
-
-    for (int step = 0; step < PROBE_STEPS; step++) {
-        UNROLL for (int j = 0; j < PROBE_CHAINS; j++) {
-            chain[j] = multiply_add(chain[j], splat(0.5f), splat(1));
-        }
-    }
-
-    UNROLL for (int j = 0; j < PROBE_CHAINS; j++) data[j] = chain[j];
+    Roofline *r = context;
+    const double flops = r->kernels->keep_busy((float *)part_of(r, i));
+    if (i == 0) r->flops = flops;
 }
 
 static double seconds_of(Roofline *r, Task *task) {
     const double start = clock_seconds();
-    pool_run(r->pool, PROBE_TASKS, task, r->memory);
+    pool_run(r->pool, PROBE_TASKS, task, r);
     return clock_seconds() - start;
 }
 
 Roofline *roofline_open(int threads) {
     Roofline *r = allocate(1, sizeof *r);
     r->pool = pool_open(threads > 0 ? threads : usable_cores());
+    r->kernels = cpu_choose_exact();
     return r;
 }
 
@@ -88,11 +82,11 @@ bool roofline_measure(Roofline *r, double *seconds_per_byte, double *seconds_per
         if (memory == MAP_FAILED) return false;
         r->memory = memory;
         madvise(memory, ALL_BYTES, MADV_HUGEPAGE);
-        pool_run(r->pool, PROBE_TASKS, fill_task, memory);
+        pool_run(r->pool, PROBE_TASKS, fill_task, r);
     }
 
-    const double flops = 2.0 * LANES * PROBE_CHAINS * PROBE_STEPS * PROBE_TASKS;
-    *seconds_per_flop = seconds_of(r, arithmetic_task) / flops;
+    const double seconds = seconds_of(r, arithmetic_task);
+    *seconds_per_flop = seconds / (r->flops * PROBE_TASKS);
     *seconds_per_byte = seconds_of(r, read_task) / (double)ALL_BYTES;
     return true;
 }

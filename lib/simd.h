@@ -10,7 +10,8 @@
  *   3. AVX-512
  *   4. AVX2
  *   5. NEON
- *   6. Built on those: the ends of rows, sums of lanes, exp */
+ *   6. What only some sets have
+ *   7. Built on those: the ends of rows, sums of lanes, exp */
 #ifndef PONDER_SIMD_H
 #define PONDER_SIMD_H
 
@@ -39,12 +40,16 @@ typedef float Vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t Ints __attribute__((vector_size(4 * LANES)));  // or, in each lane, a quad of four bytes
 
 // A kernel is inlined and unrolled, and so compiled anew for each constant that it is called with. Its small
-// arrays of vectors then become registers.
-#define INLINE static inline __attribute__((always_inline))
+// arrays of vectors then become registers. A build that is not for speed is spared the time.
 #define DO_NOT_UNROLL _Pragma("GCC unroll 1")
-#ifdef __clang__
+#if !defined(__OPTIMIZE__) || defined(SIMD_QUICK_BUILD)
+#define INLINE static inline
+#define UNROLL
+#elif defined(__clang__)
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
+#define INLINE static inline __attribute__((always_inline))
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
@@ -65,7 +70,7 @@ INLINE void store(void *to, Vec v) { *(Unaligned *)to = v; }
 #if defined(SIMD_PLAIN)
 // ---- 2. Plain C -------------------------------------------------------------
 
-#define SIMD_NAME "plain C"
+#define SIMD_NAME "plain"
 #define KEEP_IN_REGISTER(v) (void)(v)  // or the compiler may load v again for each use
 enum { QUAD_OFFSET = 0 };              // dot_quads wants this added to each byte of w
 
@@ -140,7 +145,10 @@ INLINE Ints look_up(Ints table, Ints codes) {
 // ---- 3. AVX-512 -------------------------------------------------------------
 
 #include <immintrin.h>
+#ifndef SIMD_MODEL  // tests/simd_model.h runs this code on a CPU without such registers
 #define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+v"(v))
+#define VPDPBUSD(sum, w, x) __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x))
+#endif
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec larger(Vec a, Vec b) { return _mm512_max_ps(b, a); }  // with a NaN, it gives its second operand
@@ -178,15 +186,13 @@ INLINE Ints look_up(Ints table, Ints codes) {
 }
 
 #ifdef __AVX512VNNI__  // the vector neural network instructions, of which one does all of dot_quads
-#define SIMD_NAME "AVX-512 VNNI"
 enum { QUAD_OFFSET = 128 };  // it takes w as unsigned
 
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));  // GCC 12 wraps the intrinsic in two moves
+    VPDPBUSD(sum, w, x);  // GCC 12 wraps the intrinsic in two moves
     return sum;
 }
 #else
-#define SIMD_NAME "AVX-512"
 enum { QUAD_OFFSET = 0 };
 
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {  // as for AVX2
@@ -203,13 +209,51 @@ INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
 INLINE Ints finish_small(Ints sum) { return (Ints)_mm512_madd_epi16((__m512i)sum, _mm512_set1_epi16(1)); }
 #endif
 
+#if defined(SIMD_PAIRS)  // it changes results by more than their last bits, so it must be asked for
+#define SIMD_NAME "AVX512-BF16"
+
+INLINE Vec round_pairs(Vec a, Vec b) { return (Vec)_mm512_cvtne2ps_pbh(b, a); }
+INLINE Vec dot_pairs(Vec sum, Vec w, Vec x) { return _mm512_dpbf16_ps(sum, (__m512bh)w, (__m512bh)x); }
+
+// The BF16 for each FP8 code without its sign. From code 8 on, the fields move and the bias grows by 120.
+// Below that are the subnormals, which BF16 has the range to hold as normal numbers.
+#define SUBNORMAL_FP8(c) ((c) >= 4 ? 0x3b80 + 32 * (c) : (c) >= 2 ? 0x3b00 + 64 * (c) : 0x3b00 * (c))
+#define FP8_AS_BF16(c) ((c) >= 8 ? 0x3c00 + 16 * (c) : SUBNORMAL_FP8(c))
+#define LOW_BYTE(c) (FP8_AS_BF16(c) & 255)
+#define HIGH_BYTE(c) (FP8_AS_BF16(c) >> 8)
+#define LIST_4(f, c) f(c), f((c) + 1), f((c) + 2), f((c) + 3)
+#define LIST_16(f, c) LIST_4(f, c), LIST_4(f, (c) + 4), LIST_4(f, (c) + 8), LIST_4(f, (c) + 12)
+#define LIST_64(f, c) LIST_16(f, c), LIST_16(f, (c) + 16), LIST_16(f, (c) + 32), LIST_16(f, (c) + 48)
+
+// The lowest seven bits of each byte choose one of the table's 128.
+INLINE __m512i look_up_128(const uint8_t *table, __m512i codes) {
+    return _mm512_permutex2var_epi8(_mm512_loadu_si512(table), codes, _mm512_loadu_si512(table + 64));
+}
+
+INLINE Vec load_fp8_pairs(const void *from, int part) {
+    static const uint8_t low_bytes[128] = {LIST_64(LOW_BYTE, 0), LIST_64(LOW_BYTE, 64)};
+    static const uint8_t high_bytes[128] = {LIST_64(HIGH_BYTE, 0), LIST_64(HIGH_BYTE, 64)};
+
+    // The last step takes half of each 16 bytes. So deal the codes out by eights, to end up in order.
+    const __m512i order = {0, 4, 1, 5, 2, 6, 3, 7};
+    const __m512i codes = _mm512_permutexvar_epi64(order, _mm512_loadu_si512(from));
+
+    // Look up both bytes of each BF16, give it the code's sign, and put the two side by side.
+    const __m512i low = look_up_128(low_bytes, codes);
+    const __m512i high = look_up_128(high_bytes, codes) | (codes & _mm512_set1_epi16((short)0x8080));
+    return (Vec)(part ? _mm512_unpackhi_epi8(low, high) : _mm512_unpacklo_epi8(low, high));
+}
+#elif defined(__AVX512VNNI__)
+#define SIMD_NAME "AVX512-VNNI"
+#else
+#define SIMD_NAME "AVX512"
+#endif
+
 #elif defined(SIMD_AVX2)
 // ---- 4. AVX2 ----------------------------------------------------------------
 
 #include <immintrin.h>
-#define SIMD_NAME "AVX2"
 #define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+x"(v))
-enum { QUAD_OFFSET = 0 };
 
 INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(b, a); }  // with a NaN, it gives its second operand
@@ -238,7 +282,7 @@ INLINE Ints load_bytes(const void *from, bool is_signed) {
     return (Ints)(is_signed ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 }
 
-#if defined(__tune_znver1__) || defined(__tune_znver2__) || defined(__tune_znver3__)
+#if defined(SIMD_FOR_AMD) || defined(__tune_znver1__) || defined(__tune_znver2__) || defined(__tune_znver3__)
 // AMD's cores widen F16 slowly but, unlike Intel's, multiply subnormals fast. So the fields go straight to a
 // float32, whose bias is larger by 120.
 #define FP8_GAIN 0x1p60f
@@ -261,6 +305,15 @@ INLINE Vec load_fp8(const void *from, int part) {  // as for AVX-512
 }
 #endif
 
+#ifdef __AVXVNNI__  // AVX-512's instruction, for vectors half as long
+enum { QUAD_OFFSET = 128 };
+
+INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
+    return (Ints)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+}
+#else
+enum { QUAD_OFFSET = 0 };
+
 // The instruction that multiplies bytes takes one operand as unsigned, and its sums of two saturate at 16
 // bits. An offset on w would overflow those, so w's signs move to x instead.
 INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
@@ -275,16 +328,24 @@ INLINE Ints dot_small(Ints sum, Ints w, Ints x) {
     return (Ints)_mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
 }
 INLINE Ints finish_small(Ints sum) { return (Ints)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
+#endif
 
 INLINE Ints look_up(Ints table, Ints codes) {
     return (Ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)codes);
 }
 
+#if defined(__AVXVNNI__)
+#define SIMD_NAME "AVX-VNNI"
+#elif defined(FP8_GAIN)
+#define SIMD_NAME "AVX2-AMD"
+#else
+#define SIMD_NAME "AVX2"
+#endif
+
 #elif defined(SIMD_NEON)
 // ---- 5. NEON ----------------------------------------------------------------
 
 #include <arm_neon.h>
-#define SIMD_NAME "NEON"
 #define KEEP_IN_REGISTER(v) __asm__ volatile("" : "+w"(v))
 enum { QUAD_OFFSET = 0 };
 
@@ -323,6 +384,61 @@ INLINE Ints dot_quads(Ints sum, Ints w, Ints x) {
 }
 
 INLINE Ints look_up(Ints table, Ints codes) { return (Ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)codes); }
+
+#if defined(__ARM_FEATURE_MATMUL_INT8)
+#define SIMD_NAME "NEON-I8MM"
+#define SIMD_OCTETS
+
+// One instruction multiplies two rows by two tokens, over an octet of eight columns. That is twice the work
+// of dot_quads. It keeps its four sums as (tokens, rows). So the two vectors that hold two tokens' sums swap
+// halves first, and swap them back at the end.
+INLINE void swap_halves(Ints *a, Ints *b) {
+    const Ints lows = (Ints)vzip1q_s64((int64x2_t)*a, (int64x2_t)*b);
+    *b = (Ints)vzip2q_s64((int64x2_t)*a, (int64x2_t)*b);
+    *a = lows;
+}
+
+// Between those swaps, this is dot_quads of w[0] and w[1]: with two quads of x into a, and two of y into b.
+INLINE void dot_octets(Ints *a, Ints *b, const Ints w[2], const int32_t *x, const int32_t *y) {
+    const int8x16_t tokens = (int8x16_t)vcombine_s32(vld1_s32(x), vld1_s32(y));
+    *a = vmmlaq_s32(*a, tokens, (int8x16_t)vzip1q_s32(w[0], w[1]));
+    *b = vmmlaq_s32(*b, tokens, (int8x16_t)vzip2q_s32(w[0], w[1]));
+}
+#elif defined(__ARM_FEATURE_DOTPROD)
+#define SIMD_NAME "NEON-DOT"
+#else
+#define SIMD_NAME "NEON"
+#endif
+#endif
+
+// ---- 6. What only some sets have --------------------------------------------
+
+// With SIMD_PAIRS, a lane may hold a pair of BF16 in place of a float, and one instruction multiplies both.
+// These say what its helpers mean. The other sets have no use for them.
+#ifdef SIMD_PAIRS
+enum { HAS_PAIRS = true };
+#else
+enum { HAS_PAIRS = false };
+
+// a's values, then b's, each as the nearest BF16.
+INLINE Vec round_pairs(Vec a, Vec b) {
+    uint16_t pairs[2 * LANES];
+    for (int i = 0; i < 2 * LANES; i++) pairs[i] = to_bf16(i < LANES ? a[i] : b[i - LANES]);
+    return load(pairs);
+}
+
+// Adds to each lane the products of its pairs: the second, and then the first.
+INLINE Vec dot_pairs(Vec sum, Vec w, Vec x) {
+    sum = multiply_add((Vec)((Ints)w & ~0xffff), (Vec)((Ints)x & ~0xffff), sum);
+    return multiply_add((Vec)((Ints)w << 16), (Vec)((Ints)x << 16), sum);
+}
+
+// One of the two vectors of pairs that 4 LANES values widen to, in order and at their true size.
+INLINE Vec load_fp8_pairs(const void *from, int part) {
+    uint16_t pairs[2 * LANES];
+    for (int i = 0; i < 2 * LANES; i++) pairs[i] = to_bf16(float_at(from, FP8, part * 2 * LANES + i));
+    return load(pairs);
+}
 #endif
 
 // dot_small is dot_quads for bytes of w from 0 to 63, with no offset. Its sum is ready after finish_small.
@@ -342,7 +458,7 @@ INLINE Ints finish_small(Ints sum) { return sum; }
 #define FP8_GAIN 16.0f
 #endif
 
-// ---- 6. Built on those: the ends of rows, sums of lanes, exp ----------------
+// ---- 7. Built on those: the ends of rows, sums of lanes, exp ----------------
 // The end of a row is padded, and goes through the same code as the rest. A scalar loop may give other bits.
 
 // A load where only n values are left, which may be fewer than LANES, or none. The other lanes get `filler`.

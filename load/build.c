@@ -48,8 +48,11 @@ static Model *start_stage(const Config *c, Placement place, int stage, const Opt
     Backend *b;
     if (place.device == DEVICE_CUDA) {
         b = open_card(c, place.first_card + stage, place.limits, o, error);
+    } else if (place.device == DEVICE_PLAIN) {
+        b = plain_open();
     } else {
-        b = place.device == DEVICE_PLAIN ? plain_open() : cpu_open(o->threads);
+        const CpuKernels *kernels = place.is_reference ? cpu_choose_exact() : cpu_choose(error);
+        b = kernels ? kernels->open(o->threads) : NULL;
     }
     if (!b) return NULL;
 

@@ -8,6 +8,7 @@ typedef struct {               // where a model is to run
     Device device;             // not DEVICE_AUTO
     int first_card, n_stages;  // on GPUs, each stage takes the next card. Elsewhere there is one stage
     Limits limits;
+    bool is_reference;  // a GPU is checked against it, so it must not round its inputs
 } Placement;
 
 // ---- build.c ----

@@ -146,7 +146,7 @@ bool trial_passes(const Config *c, int card, int max_tokens, const Options *real
     float got[TRIAL_STEPS * TRIAL_VOCAB] = {0};
     float expected[TRIAL_STEPS * TRIAL_VOCAB] = {0};
     Placement gpu = {.device = DEVICE_CUDA, .first_card = card, .n_stages = 1, .limits = limits};
-    Placement cpu = {.device = DEVICE_CPU, .n_stages = 1, .limits = limits};
+    Placement cpu = {.device = DEVICE_CPU, .n_stages = 1, .limits = limits, .is_reference = true};
     if (!run_trial(got, &miniature, gpu, &options, error)) return false;
     if (!run_trial(expected, &miniature, cpu, &options, error)) return false;
 

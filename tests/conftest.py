@@ -1,5 +1,6 @@
 """Fixtures for all the tests, and the closing line of their report."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,9 @@ import pytest
 
 pytest.register_assert_rewrite("serving")
 from serving import Server  # noqa: E402
+
+# Most tests' bounds are those of float32. test_simd.py has the set that rounds its inputs to BF16.
+os.environ.setdefault("PONDER_SIMD", "exact")
 
 
 @pytest.fixture(scope="session")

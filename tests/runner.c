@@ -90,7 +90,8 @@ static Outcome run_test(const Test *test) {
 }
 
 int main(int argc, char **argv) {
-    setvbuf(stdout, NULL, _IOLBF, 0);  // so that a crash loses no line
+    setvbuf(stdout, NULL, _IOLBF, 0);   // so that a crash loses no line
+    setenv("PONDER_SIMD", "exact", 0);  // most tests' bounds are those of float32
 
     int counts[N_OUTCOMES] = {0};
     for (int i = 0; i < n_tests; i++) {

@@ -30,8 +30,14 @@ static void *scrap(size_t bytes) {
     return block;
 }
 
+static const CpuKernels *kernels(void) {
+    const CpuKernels *chosen = cpu_choose(&error);
+    if (!CHECK(chosen, "%s", error.message)) exit(EXIT_FAILURE);
+    return chosen;
+}
+
 static Backend *open_backend(int threads) {  // 0: the plain one
-    Backend *b = threads ? cpu_open(threads) : plain_open();
+    Backend *b = threads ? kernels()->open(threads) : plain_open();
     PUSH(&backends, b);
     return b;
 }
@@ -172,6 +178,15 @@ static Rows product(Backend *b, ProductKind kind, Rows start, Rows in, const Lin
     return out;
 }
 
+static bool rounds_inputs_of(Type type) { return kernels()->rounds_inputs && (type == BF16 || type == FP8); }
+
+static double tolerance_of(const Linear *w, unsigned int8_parts) {
+    if (int8_parts) return 0.03;
+    for (int i = 0; i < w->n_parts; i++)
+        if (rounds_inputs_of(w->part[i].type)) return 0.01;
+    return w->part[0].type == PACKED ? 1e-4 : 1e-5;
+}
+
 // Right in one batch, and the same bits in batches of 1, 2, 3... on another number of threads.
 static void check_product(const char *what, ProductKind kind, Linear w, unsigned int8_parts, Rows in) {
     int width = 0;
@@ -182,7 +197,7 @@ static void check_product(const char *what, ProductKind kind, Linear w, unsigned
     Linear on_three = loaded(three, w, int8_parts);
     Rows whole = product(three, kind, start, in, &on_three, 0, in.count);
     Rows want = product(open_backend(0), kind, start, in, &w, 0, in.count);
-    check_close(what, whole, want, int8_parts ? 0.03 : w.part[0].type == PACKED ? 1e-4 : 1e-5);
+    check_close(what, whole, want, tolerance_of(&w, int8_parts));
 
     Backend *one = open_backend(1);
     Linear on_one = loaded(one, w, int8_parts);
@@ -210,6 +225,23 @@ TEST(products_are_right_in_every_format_and_shape) {
         }
         clean_up();
     }
+}
+
+// That rounding is all that such a set loses. Scales in blocks go to the inputs first, so they are left out.
+TEST(a_set_with_bf16_instructions_rounds_inputs_to_the_nearest) {
+    static const int formats[] = {0, 1, 2, 4, 5};
+    for (size_t f = 0; f < COUNT(formats); f++) {
+        const MatrixFormat format = FORMATS[formats[f]];
+        Linear w = {1, {random_matrix(format, 21, 1100, false)}};
+        Rows in = random_rows(5, 1100, 1);
+        Rows rounded = copy_rows(in, 0, 5);
+        for (int i = 0; rounds_inputs_of(format.type) && i < 5 * 1100; i++)
+            row(rounded, 0)[i] = from_bf16(to_bf16(row(in, 0)[i]));
+
+        Rows got = product(open_backend(2), PLAIN_PRODUCT, blank(5, 21), in, &w, 0, 5);
+        check_close(format.name, got, product(open_backend(0), PLAIN_PRODUCT, got, rounded, &w, 0, 5), 1e-5);
+    }
+    clean_up();
 }
 
 TEST(parts_of_a_linear_may_differ_in_type) {
@@ -586,7 +618,8 @@ static void check_experts(Experts w, int C, MatrixFormat format, int T) {
                      random_rows(T, all_mlps, 3)};           // x, in, scores
     memset(row(inputs[2], 1), 0, all_mlps * sizeof(float));  // a tie
     Rows whole = mixture(w, 3, format.int8, mlps, inputs, 0, T);
-    check_close(format.name, whole, mixture(w, 0, false, mlps, inputs, 0, T), format.int8 ? 0.03 : 1e-5);
+    const double tolerance = format.int8 ? 0.03 : kernels()->rounds_inputs ? 0.01 : 1e-5;
+    check_close(format.name, whole, mixture(w, 0, false, mlps, inputs, 0, T), tolerance);
     check_same(format.name, mixture(w, 1, format.int8, mlps, inputs, 3, 1), whole, 3);
 
     // A token of NaN spoils no other.

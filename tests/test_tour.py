@@ -97,7 +97,9 @@ def solved(tmp_path_factory):
     for patch in PATCHES:
         apply(patch, tree)
     for goal in [["CFLAGS=-O1 -Werror", "build/release/cpu.o"], ["CFLAGS=-O0 -Werror", "ponder"]]:
-        subprocess.run(["make", "-s", "NVCC=", *goal], cwd=tree, env=os.environ | {"MAKEFLAGS": ""}, check=True)
+        subprocess.run(
+            ["make", "-s", "NVCC=", "ARCH=native", *goal], cwd=tree, env=os.environ | {"MAKEFLAGS": ""}, check=True
+        )
     return tree
 
 
