@@ -24,6 +24,7 @@ FALLBACK_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 SOURCES := $(filter-out main.c test_all.c,$(wildcard *.c load/*.c api/*.c lib/*.c))
 OBJECTS := $(SOURCES:%.c=build/release/%.o)
 .PHONY: run install dist clean FORCE
+.DEFAULT_GOAL := ponder
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
 
