@@ -681,11 +681,11 @@ static inline Slice visible_bytes(Stream *s, int id, bool is_for_reader) {
 // A thought's label is not sent (R10). Gives what is left of a token's bytes.
 static Slice read_label(Stream *s, Slice bytes) {
     Budget *b = &s->budget;
-    Slice rest = bytes;
-    while (rest.length && *b->label && *b->label == rest.data[0]) {
-        b->label++;
-        rest = (Slice){rest.data + 1, rest.length - 1};
-    }
+    size_t most = MIN(bytes.length, strlen(b->label));
+    size_t n = 0;
+    while (n < most && bytes.data[n] == b->label[n]) n++;
+    b->label += n;
+    Slice rest = {bytes.data + n, bytes.length - n};
 
     // If the thought goes on otherwise, then what looked like a label was its first words.
     if (rest.length && *b->label) {

@@ -1159,6 +1159,62 @@ TEST(a_thought_that_cannot_be_closed_does_not_open) {
     stream_close(NULL);
 }
 
+TEST(markers_are_found_only_where_a_model_can_write_them) {
+    Markers m = open_markers_of(&headed, true, 0);
+    const Tokenizer *t = m.tokenizer;
+    Syntax other_start = headed;
+    other_start.headers.start = "<other>";
+    CHECK(can_mark_thoughts(&headed, t) && !can_mark_thoughts(&other_start, t), "the start of a header");
+    CHECK(markers_of(&headed, t, CHANNEL).think_open == -1 &&
+              markers_of(&headed, t, CHANNEL).think_close == -1 &&
+              markers_of(&headed, t, OTHER_LAST).think_open == BODY &&
+              markers_of(&headed, t, OTHER_LAST).ids[OTHER_LAST_MARKER] == -1,
+          "ids past the logits");
+    close_markers(&m);
+
+    // Any marker may have the id 0.
+    for (int at_zero = EOS; at_zero < NO_TEXT; at_zero++) {
+        m = open_markers_of(&headed, true, at_zero);
+        Tokens ids = encode(&m, "<|start|><c>a<o>H<e><|start|><c>b<o>i<|end|>");
+        Outcome o = run_stream(
+            &m, &(Rules){.max_tokens = 99, .thinking_budget = -1, .separate_reasoning = true}, &ids);
+        CHECK(can_mark_thoughts(&headed, m.tokenizer) && slice_is(text_slice(&o.content), "i") &&
+                  o.thinking == 6,
+              "token %d: %s", at_zero, string_of(&o.content));
+        free_outcome(&o);
+        free(ids.items);
+        close_markers(&m);
+    }
+}
+
+// A program that uses the library has no template to go by.
+TEST(a_tokenizer_alone_gives_the_first_syntax_that_it_can_mark) {
+    static const struct {
+        const char *tags[4];
+        int row;
+    } cases[] = {
+        {{"<|channel>", "<channel|>", "<think>", "</think>"}, JSON_IN_TAGS},
+        {{"<|channel>", "<channel|>", "[THINK]", "[/THINK]"}, MARKED_STRINGS},
+        {{"<|message|>", "<|eom|>", "<a>", "<b>"}, ATEM},
+        {{"<|channel>", "[/THINK]", "<a>", "<b>"}, JSON_IN_TAGS},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Markers m = open_markers_with(cases[i].tags, true, 0);
+        CHECK(m.syntax == &syntaxes[cases[i].row], "case %zu: row %td", i, m.syntax - syntaxes);
+        close_markers(&m);
+    }
+}
+
+TEST(each_eos_is_kept_once_while_there_is_room) {
+    Markers m = {0};
+    for (int id = -1; id <= MAX_EOS_IDS; id++) {
+        markers_add_eos(&m, id);
+        markers_add_eos(&m, id);
+    }
+    CHECK(m.n_eos == MAX_EOS_IDS, "%d are kept", m.n_eos);
+    for (int i = 0; i < MAX_EOS_IDS; i++) CHECK(m.eos[i] == i, "number %d is %d", i, m.eos[i]);
+}
+
 // ---- Tool calls -------------------------------------------------------------
 // tests/test_calls.c tries the reader. These try what the stream makes of its pieces.
 
@@ -1311,6 +1367,32 @@ TEST(a_call_in_a_thought_counts_only_if_that_is_never_closed) {
     close_markers(&m);
 }
 
+TEST(a_header_says_what_its_message_is) {
+    static const struct {
+        const char *text;
+        int row;
+        MessageKind kind;
+    } cases[] = {
+        {"assistant<|channel|>analysis<|message|>", HARMONY, THOUGHT_MESSAGE},
+        {"assistant<|channel|>analysis to=python code<|message|>", HARMONY, THOUGHT_MESSAGE},
+        {"assistant<|channel|>analysis to=functions.f<|message|>", HARMONY, CALL_MESSAGE},
+        {"assistant<|channel|>commentary<|message|>", HARMONY, ANSWER_MESSAGE},
+        {"assistant<|channel|>final <|constrain|>json<|message|>", HARMONY, ANSWER_MESSAGE},
+        {"assistant to=self<|message|>", ATEM, THOUGHT_MESSAGE},
+        {"assistant to=selfie<|message|>", ATEM, CALL_MESSAGE},
+        {"assistant to=user<|message|>", ATEM, ANSWER_MESSAGE},
+        {"assistant<|message|>", ATEM, ANSWER_MESSAGE},
+    };
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        const HeaderSyntax *syntax = &syntaxes[cases[i].row].headers;
+        Header header = {0};
+        header_add(&header, slice_of(cases[i].text));
+        CHECK(header_kind(&header, syntax) == cases[i].kind, "%s", cases[i].text);
+        header_clear(&header);
+        CHECK(header_kind(&header, syntax) == ANSWER_MESSAGE, "%s is not cleared", cases[i].text);
+    }
+}
+
 // Each byte is a token here. In `headed`, a thought is on the channel a, and a tool's name follows "t.".
 TEST(messages_and_reserved_calls_become_events) {
     // clang-format off
@@ -1329,6 +1411,7 @@ TEST(messages_and_reserved_calls_become_events) {
         {"a thought by its recipient", &headed, "<|start|> to=self<o>Hm<|end|>", "Hm", "", 13, STOP, {APART}},
         {"an answer by its recipient", &headed, "<|start|> to=user<o><c>to=user\t<o>{}", "", "{}", 0, GOES_ON, {APART}},
         {"an empty body", &headed, "<c> to=t.g<o><|end|>", "", "[g]{}", 0, CALLS, {APART}},
+        {"before another message", &headed, "<c> to=t.g<o><e>", "", "[g]{}", 0, GOES_ON, {APART}},
         {"but not one that is cut", &headed, "<c> to=t.g<o>", "", "", 0, LENGTH, {APART}},
         {"two calls, and text", &headed, "<c> to=t.g<o>{}<e><c> to=t.f<o>{}<c>b<o>{}<|end|>", "", "[g]{}[f]{}{}", 0, CALLS, {APART}},
         {"only the first", &headed, "<c> to=t.g<o>{}<e><c>b<o>no", "", "[g]{}", 0, CALLS, {APART, .single_call = true}},
@@ -1342,6 +1425,7 @@ TEST(messages_and_reserved_calls_become_events) {
         {"a call after a label", &labelled, "<o>abHm<e><c>f{\"n\":1}<l><|end|>", "Hm", "[f]{\"n\":1}", 6, CALLS, {APART}},
         {"a thought between calls", &labelled, "<c>g{}<o>abHm<e><c>g{}<l><|end|>", "Hm", "[g]{}[g]{}", 6, CALLS, {APART}},
         {"a call in an open thought", &labelled, "<o>abH<c>g{}<l><|end|>", "H", "[g]{}", 4, CALLS, {APART}},
+        {"whose EOS is no part of it", &labelled, "<o>abH<c>g{}<l><|end|>", "H", "[g]{}", 4, CALLS, {APART, .include_stop = true}},
         {"a draft stays as it was written", &labelled, "<o>ab<c>g{}<l><o><e>No<e><|end|>", "<c>g{}<l>", "No", 10, STOP, {APART}},
         {"a marker in a value is text", &labelled, "<c>f{\"s\":\"<l>\"}<l><|end|>", "", "[f]{\"s\":\"<l>\"}", 0, CALLS, {APART}},
         {"a failed call loses its markers", &labelled, "a<c>x{}<l>b<l><|end|>", "", "ax{}b", 0, STOP, {APART}},
@@ -1361,6 +1445,29 @@ TEST(messages_and_reserved_calls_become_events) {
         free_outcome(&o);
         close_markers(&m);
     }
+}
+
+TEST(a_label_may_be_one_token_and_a_prompts_answer_costs_no_budget) {
+    Syntax syntax = labelled;
+    syntax.thought.label = "cccca";
+    Markers m = open_markers_of(&syntax, true, 0);
+    Tokens prompt = encode(&m, "<e>xyz");
+    Rules rules = {.max_tokens = 9, .thinking_budget = 2, .separate_reasoning = true};
+    Stream *s = stream_open(&m, &rules, &prompt, CHOICE);
+
+    Events events = {0};
+    Outcome o = {0};
+    stream_push(&events, s, THINK);
+    stream_push(&events, s, EOS - 2);  // the word ccccab
+    collect(&o, &events);
+    CHECK(slice_is(text_slice(&o.reasoning), "b") && stream_forced_token(s) < 0, "%s",
+          string_of(&o.reasoning));
+
+    stream_close(s);
+    events_free(&events);
+    free_outcome(&o);
+    free(prompt.items);
+    close_markers(&m);
 }
 
 // The reader hides a failed call's markers, which a reply that is left whole must keep.
@@ -1396,6 +1503,12 @@ TEST(a_held_call_is_counted_once_the_thought_closes) {
         CHECK(count == (n < 20 ? MIN(n, 2) : 20) && stream_held_call(s) == held, "token %d: %d", n, count);
     }
     CHECK(stream_call_syntax(s) == &syntaxes[JSON_IN_TAGS].calls, "it was read by another row");
+    stream_close(s);
+
+    // Once the reply has ended, nothing is held.
+    s = stream_open(&m, &(Rules){.max_tokens = 99, .thinking_budget = -1, .tools = tools}, &(Tokens){0}, 0);
+    for (int i = 0; i <= 18; i++) stream_push(&events, s, i < 18 ? ids.items[i] : EOS);
+    CHECK(stream_held_call(s) == NO_CALL_HELD, "a call is held");
 
     stream_close(s);
     events_free(&events);

@@ -23,9 +23,10 @@ Markers markers_of(const Syntax *syntax, const Tokenizer *t, int vocab) {
     m.think_open = syntax_has_headers(syntax) ? m.ids[BODY_MARKER] : find_marker(t, thought->open, vocab);
     m.think_close = find_marker(t, thought->close, vocab);
 
-    // A thought that could not be closed must not open.
-    bool lacks_start = syntax_has_headers(syntax) && m.ids[START_MARKER] < 0;
-    if (m.think_open < 0 || m.think_close < 0 || lacks_start) {
+    // A thought that could not be closed, or told from an answer, must not open.
+    bool lacks_start = syntax->headers.start && m.ids[START_MARKER] < 0;
+    bool lacks_channel = syntax->headers.channel && m.ids[CHANNEL_MARKER] < 0;
+    if (m.think_open < 0 || m.think_close < 0 || lacks_start || lacks_channel) {
         m.think_open = -1;
         m.think_close = -1;
     }

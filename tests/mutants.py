@@ -1,4 +1,4 @@
-"""Plants faults in stream.c, lib/headers.c and sample.c, one at a time, and fails if the tests let one through.
+"""Plants faults in stream.c, its two helpers and sample.c, one at a time, and fails if the tests let one through.
 
     python tests/mutants.py [FILE [FUNCTION ...]]
 
@@ -24,7 +24,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 WORK = ROOT / "build" / "mutants"
-TESTS = {"stream.c": "test_all.c", "lib/headers.c": "test_all.c", "sample.c": "tests/test_sample.c"}
+TESTS = dict.fromkeys(["stream.c", "lib/headers.c", "api/markers.c"], "test_all.c")
+TESTS |= {"sample.c": "tests/test_sample.c"}
+BY_DEFAULT = list(TESTS)
 TESTS |= {f"lib/{name}.c": "tests/test_calls.c" for name in ("calls", "arguments", "literal")}
 
 # ---- Reading C, as far as is needed ----
@@ -240,6 +242,8 @@ def run(program: Path, test: str, fault: int, seconds: float) -> str | None:
 
 
 def find_survivors(file: str, functions: list[str]) -> tuple[set[str], int]:
+    for other in TESTS:  # a test must not include the faulty file that an earlier run has left
+        (WORK / other).unlink(missing_ok=True)
     faults, text = plant_faults(Source((ROOT / file).read_text()))
     (WORK / file).write_text(text)
     alive = [n for n, f in enumerate(faults) if f.name and (not functions or f.name.split(":")[0] in functions)]
@@ -276,7 +280,8 @@ def read_harmless(file: str) -> set[str]:
 
 def main(files: list[str], functions: list[str]) -> int:
     subprocess.run(["make", "-s", "build/libponder.a", "build/fixtures/made"], cwd=ROOT, check=True)
-    (WORK / "lib").mkdir(parents=True, exist_ok=True)
+    for folder in ("lib", "api"):
+        (WORK / folder).mkdir(parents=True, exist_ok=True)
     n_passed = n_failed = 0
     for file in files:
         survivors, n_planted = find_survivors(file, functions)
@@ -292,4 +297,4 @@ def main(files: list[str], functions: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:2] or ["stream.c", "lib/headers.c", "sample.c"], sys.argv[2:]))
+    sys.exit(main(sys.argv[1:2] or BY_DEFAULT, sys.argv[2:]))
