@@ -575,9 +575,13 @@ static int find_last_tag(const Markers *m, const Tokens *prompt) {
 static void read_prompt(Stream *s, const Tokens *prompt) {
     int tag = find_last_tag(s->markers, prompt);
     if (tag < 0) return;
-    s->counter.phase = prompt->items[tag] == s->markers->think_open ? THINKING : ANSWERING;
     s->out.skip_newlines = s->rules.separate_reasoning;
-    if (s->counter.phase == THINKING) begin_thought(&s->budget, &s->rules.syntax->thought);
+    if (prompt->items[tag] == s->markers->think_open) {
+        s->counter.phase = THINKING;
+        begin_thought(&s->budget, &s->rules.syntax->thought);
+    } else {
+        s->counter.phase = ANSWERING;
+    }
 
     for (int i = tag + 1; i < prompt->count; i++) {
         Slice bytes = tokenizer_bytes(s->markers->tokenizer, prompt->items[i]);

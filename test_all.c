@@ -1463,6 +1463,9 @@ TEST(a_label_may_be_one_token_and_a_prompts_answer_costs_no_budget) {
     CHECK(slice_is(text_slice(&o.reasoning), "b") && stream_forced_token(s) < 0, "%s",
           string_of(&o.reasoning));
 
+    s->budget.label = "a";
+    CHECK(read_label(s, (Slice){"a\0", 2}).length == 1, "a NUL was taken for the label's own");
+
     stream_close(s);
     events_free(&events);
     free_outcome(&o);

@@ -226,7 +226,7 @@ static int calls_rule(Calls *c, const cJSON *tools, bool parallel) {
     const CallSyntax *syntax = c->syntax;
     if (syntax->body == NO_CALLS_KNOWN)
         return grammar_refuse(c->g, "this model has no known syntax for tool calls");
-    if (!cJSON_IsArray(tools) || !tools->child)
+    if (!tools || !cJSON_IsArray(tools) || !tools->child)
         return grammar_refuse(c->g, "a tool call needs a list of tools");
 
     int end = syntax->list_close ? markup(c, syntax->gap, markup(c, syntax->list_close, END)) : END;

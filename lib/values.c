@@ -178,7 +178,7 @@ static Text json_text(Compiler *c, const cJSON *value, bool is_key) {
     if (!quote_marker(c)) {
         json_write(&text, value, &(JsonStyle){.comma = ", ", .colon = ": "});
     } else if (is_key) {
-        put_marked_string(&text, c, value->valuestring, true);
+        put_marked_string(&text, c, or_empty(value->valuestring), true);
     } else {
         put_marked_value(&text, c, value);
     }
