@@ -9,6 +9,7 @@ import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,7 @@ def glm(gap: str) -> Family:
         "<arg_key> </arg_key> <arg_value> </arg_value>",
     )
     return Family(
-        special, plain, "<|user|> <|observation|>", ("", "</think>"), lambda *c: glm_call(*c, gap), ("", gap, "")
+        special, plain, "<|user|> <|observation|>", ("", "</think>"), partial(glm_call, gap=gap), ("", gap, "")
     )
 
 
