@@ -1381,8 +1381,9 @@ static __global__ void __launch_bounds__(S::THREADS, S::BLOCKS_PER_SM)
         accumulate_packed<S>(sums, args, share);
     }
 
-    // Find the share again, since the main loop had no registers to keep it in.
-    find_share<S>(share, args);
+    // Find the share again, since the main loop had no registers to keep it in. It cannot fail now, but
+    // without the test the compiler would keep the old share for that case.
+    if (!find_share<S>(share, args)) return;
 
     // Of the blocks that split a tile, only one goes on.
     if (gridDim.z > 1) {
@@ -4013,7 +4014,7 @@ DEVICE float2 score_keys(const uint16_t *keys, const uint4 *queries, const float
 //
 // The grid is (tokens, blocks for each). It cannot grow with the past, so a token's warps take 16 positions
 // each, in turn, until there are none left. In decoding the bound is reading the keys.
-static __global__ void __launch_bounds__(BLOCK)
+static __global__ void __launch_bounds__(BLOCK, 2)
     score_positions(Rows scores, Rows q, Rows k, int first_token, const __grid_constant__ LatentArgs args) {
     begin_kernel();
     const Indexer &w = args.w.indexer;
@@ -4135,7 +4136,7 @@ static void gpu_choose_positions(Backend *b, int *positions, Rows q, Rows k, con
     Rows scores = g->index_scores;
     for (int first = 0; first < q.count; first += scores.count) {
         int n_tokens = MIN(scores.count, q.count - first);
-        dim3 grid(n_tokens, CEIL_DIV(4 * g->sms, n_tokens));  // four blocks for each SM
+        dim3 grid(n_tokens, CEIL_DIV(4 * g->sms, n_tokens));  // at least four blocks for each SM
         launch(g, score_positions, grid, BLOCK, thin_bytes(indexer->heads, indexer->head_size), scores, q, k,
                first, args);
         launch(g, select_positions, n_tokens, SELECT_THREADS, sizeof(Selection), positions, scores, first,
