@@ -234,7 +234,7 @@ TEST(a_reply_of_any_family_is_the_same_bits_in_any_company) {
     static const char *const names[] = {"gemma4-e", "gemma4-moe", "gpt_oss-mxfp4", "glm_moe_dsa"};
     static const Setting settings[] = {
         {0, 0, {.threads = 3, .speculate = SPECULATE_NGRAM, .max_num_seqs = 4}}};
-    for (size_t i = 0; i < COUNT(names); i++) check_settings(names[i], false, settings, 1, 8, 14);
+    for (size_t i = 0; i < COUNT(names); i++) check_settings(names[i], false, settings, 1, 12, 16);
 }
 
 // The same checks on a model so small that thousands of requests can pass.

@@ -16,6 +16,7 @@ typedef struct {
     cJSON *expected;
     Tokens ids;
     int vocab;
+    bool is_packed;
     int gap;  // positions skipped after the first page. Their keys and values are zeros
 } Case;
 
@@ -61,6 +62,7 @@ static float *feed(const Case *c, const int *sizes, int n_sizes, bool drafts) {
 }
 
 // The only rounding below float32 is the f16 cache, so the limits are far inside BF16's (0.5 and 0.08).
+// But the SIMD path also rounds the inputs of gpt-oss's MXFP4 experts, to 8 bits.
 static void compare(const Case *c, const float *logits, const char *positions, const char *key) {
     double largest = 0, squares = 0, count = 0;
     const cJSON *row = json_get(c->expected, key)->child;
@@ -74,7 +76,8 @@ static void compare(const Case *c, const float *logits, const char *positions, c
         }
         row = row->next;
     }
-    CHECK(largest < 0.05 && sqrt(squares / count) < 0.008, "%s %s: largest difference %g, rms %g", c->folder,
+    double slack = c->device == DEVICE_CPU && c->is_packed ? 4 : 1;
+    CHECK(largest < 0.05 * slack && sqrt(squares / count) < 0.008 * slack, "%s %s: largest difference %g, rms %g", c->folder,
           key, largest, sqrt(squares / count));
 }
 
@@ -116,6 +119,7 @@ static void check_folder(const char *folder, Device device) {
     for (cJSON *id = json_get(c.expected, "input_ids")->child; id; id = id->next) PUSH(&c.ids, id->valueint);
     if (CHECK(c.model, "%s", error.message)) {
         c.vocab = model_info(c.model)->vocab_size;
+        c.is_packed = json_is(json_get(checkpoint->config, "quantization_config"), "quant_method", "mxfp4");
         check_case(&c);
     }
     model_close(c.model);
