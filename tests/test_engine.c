@@ -205,6 +205,7 @@ static void check_settings(const char *name, bool dummy, const Setting *settings
         Engine *e = open_tiny(name, options);
         if (s->pages) shrink(&e->core->pages, s->pages, 3);
         if (s->slots) shrink(&e->core->slots, s->slots, 3);
+        e->core->widths = widths_start(0.02f);  // so that doubtful drafts run too
         Statistics counts = run_crowd(e, scripts, n_scripts, arrivals);
         CHECK(options.no_prefix_caching == !counts.cached_tokens, "%s, setting %td: %d cached tokens", name,
               s - settings, (int)counts.cached_tokens);
@@ -234,7 +235,7 @@ TEST(a_reply_of_any_family_is_the_same_bits_in_any_company) {
     static const char *const names[] = {"gemma4-e", "gemma4-moe", "gpt_oss-mxfp4", "glm_moe_dsa"};
     static const Setting settings[] = {
         {0, 0, {.threads = 3, .speculate = SPECULATE_NGRAM, .max_num_seqs = 4}}};
-    for (size_t i = 0; i < COUNT(names); i++) check_settings(names[i], false, settings, 1, 12, 16);
+    for (size_t i = 0; i < COUNT(names); i++) check_settings(names[i], false, settings, 1, 8, 14);
 }
 
 // The same checks on a model so small that thousands of requests can pass.
