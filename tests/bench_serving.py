@@ -1,6 +1,6 @@
-"""The engine as clients feel it: many streams, a second turn, speculation, and what sampling and grammars add.
+"""The engine as clients feel it: many streams, a second turn, and what sampling and grammars add.
 
-    make bench-serving MODEL=... [PARTS="streams turns speculation sampling"]
+    make bench-serving MODEL=... [PARTS="streams turns sampling"]
 
 Each comparison takes turns within one run, and gives the median.
 """
@@ -42,11 +42,6 @@ def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
     return [statistics.median(column) for column in zip(*runs, strict=True)]
 
 
-def step_seconds(server: Server, text: str, **fields: Any) -> float:
-    times = token_times(server, user(text), **fields)
-    return (times[-1] - times[0]) / (len(times) - 1)
-
-
 def streams(model: str) -> None:
     print("| streams | tok/s in all | first token, s: median, worst | gap, ms: median, 99th percentile |")
     with Server(model, *THREADS, "--speculate", "none") as server:
@@ -69,19 +64,6 @@ def turns(model: str) -> None:
         soon, late = (token_times(server, second, max_tokens=1)[0] for server in (cached, uncached))
         count = cached.post("/tokenize", messages=second)["count"]
     print(f"a second turn of {count} tokens starts in {soon:.2f} s, or {late:.2f} s with no cache: {late / soon:.0f}x")
-
-
-def speculation(model: str) -> None:
-    misspelt = PASSAGE.replace("weather", "wether").replace("letters", "leters")
-    tasks = {
-        "copy": f"Repeat this text exactly:\n\n{PASSAGE}",
-        "edit": f"Fix the spelling mistakes in this text:\n\n{misspelt}",
-        "free": "Write a short story about a fox.",
-    }
-    with Server(model, *THREADS, "--speculate", "none") as plain, Server(model, *THREADS) as guessing:
-        for name, text in tasks.items():
-            slow, fast = in_turns(5, *(partial(step_seconds, s, text, max_tokens=100) for s in (plain, guessing)))
-            print(f"{name}: {1 / slow:.1f} tok/s, or {1 / fast:.1f} with n-grams: {slow / fast:.2f}x")
 
 
 def sampling(model: str) -> None:
@@ -107,6 +89,6 @@ def sampling(model: str) -> None:
 
 
 if __name__ == "__main__":
-    for part in (streams, turns, speculation, sampling):
+    for part in (streams, turns, sampling):
         if part.__name__ in sys.argv[2:] or not sys.argv[2:]:
             part(sys.argv[1])

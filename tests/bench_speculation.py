@@ -7,12 +7,15 @@ The flags go to the server. The prompts that are timed are not those that were r
 """
 
 import argparse
+import signal
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Any
 
 from paths import ROOT
 from serving import Server
+
+NAME = ("--served-model-name", "any")
 
 # Each with the number of tokens to keep of its thought.
 RECORDED = [
@@ -43,15 +46,18 @@ HARD = ["How many ways are there to tile a 4 by 6 rectangle with dominoes? Deriv
 FILE = "".join((ROOT / "tests" / "report_coverage.py").read_text().splitlines(keepends=True)[:40])
 REWRITE = [f"Give me this whole file again, with one comment added at the top. /no_think\n\n```python\n{FILE}```"]
 STORY = ["Write a poem of unusual words, in which no word comes twice. /no_think"]
-TASKS = {"maths": (MATHS, 700), "code": (CODE, 700), "rewrite": (REWRITE, 400), "poem": (STORY, 200)}
-TASKS |= {"long": (HARD, 3000)}
+CROWD = [f"Is {n} a prime number? Explain." for n in range(1001, 1017, 2)]
+
+# Each is some rounds of questions that are asked together, and a limit of tokens.
+TASKS = {"maths": ([[q] for q in MATHS], 700), "code": ([[q] for q in CODE], 700), "rewrite": ([REWRITE], 500)}
+TASKS |= {"poem": ([STORY], 200), "crowd": ([CROWD], 150), "long": ([HARD], 3000)}
 
 
 def ask(server: Server, question: str, tokens: int, **more: Any) -> Any:
     """At the model's own temperature. With a system prompt of ours it would often not think."""
     messages = [{"role": "user", "content": question}]
     return server.client.with_options(timeout=7200).chat.completions.create(
-        model=server.client.models.list().data[0].id,
+        model="any",
         messages=messages,  # type: ignore[arg-type]
         max_tokens=tokens,
         seed=1,
@@ -62,37 +68,54 @@ def ask(server: Server, question: str, tokens: int, **more: Any) -> Any:
 
 def record(model: str, flags: list[str]) -> None:
     """A line for each reply: the lengths of its prompt and of itself, and then their ids."""
-    with Server(model, "--speculate", "none", *flags) as server, ThreadPoolExecutor(len(RECORDED)) as pool:
+    with Server(model, *NAME, "--speculate", "none", *flags) as server, ThreadPoolExecutor(len(RECORDED)) as pool:
         for reply in pool.map(lambda asked: ask(server, *asked), RECORDED):
             prompt, ids = reply.prompt_token_ids, reply.choices[0].token_ids
             print(len(prompt), len(ids), *prompt, *ids, flush=True)
 
 
-def decode(server: Server, question: str, tokens: int) -> tuple[list[int], float]:
-    """The reply's ids, and the seconds from its first token to its last."""
-    ids: list[int] = []
-    times = []
-    for chunk in ask(server, question, tokens, stream=True):
-        if chunk.choices[0].token_ids:
-            ids += chunk.choices[0].token_ids
-            times.append(time.perf_counter())
-    return ids, times[-1] - times[0]
+def decode(server: Server, question: str, tokens: int) -> list[int]:
+    return list(ask(server, question, tokens).choices[0].token_ids)
+
+
+def race(servers: list[Server], questions: list[str], tokens: int) -> tuple[int, list[float]]:
+    """The tokens of the replies, and each server's seconds for them. The machine's pace wanders, so the servers
+    take turns of two seconds, each stopped during the other's."""
+    for server in servers:  # so that the prompts are in the cache, and hardly count
+        for question in questions:
+            ask(server, question, 1)
+        server.process.send_signal(signal.SIGSTOP)
+
+    seconds = [0.0] * len(servers)
+    with ThreadPoolExecutor(len(servers) * len(questions)) as pool:
+        replies = [[pool.submit(decode, server, question, tokens) for question in questions] for server in servers]
+        while not all(reply.done() for own in replies for reply in own):
+            for i, server in enumerate(servers):
+                start = time.perf_counter()
+                server.process.send_signal(signal.SIGCONT)
+                wait(replies[i], timeout=2)
+                server.process.send_signal(signal.SIGSTOP)
+                seconds[i] += time.perf_counter() - start
+
+    for server in servers:
+        server.process.send_signal(signal.SIGCONT)
+    plain, guessed = ([reply.result() for reply in own] for own in replies)
+    assert plain == guessed, "speculation changed a reply"
+    return sum(map(len, plain)), seconds
 
 
 def compare(model: str, tasks: list[str], flags: list[str]) -> None:
     print("| task | tokens | none, tok/s | auto, tok/s | ratio | drafts kept |\n|---|---|---|---|---|---|")
-    with Server(model, "--speculate", "none", *flags) as plain, Server(model, *flags) as guessing:
+    with Server(model, *NAME, "--speculate", "none", *flags) as plain, Server(model, *NAME, *flags) as guessing:
         for task in tasks:
-            questions, limit = TASKS[task]
+            rounds, limit = TASKS[task]
             counters = ["spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total"]
             before = [guessing.metric(name) for name in counters]
-            tokens, slow, fast = 0, 0.0, 0.0
-            for question in questions:
-                ids, without = decode(plain, question, limit)
-                same, within = decode(guessing, question, limit)
-                assert ids == same, "speculation changed a reply"
-                tokens, slow, fast = tokens + len(ids) - 1, slow + without, fast + within
+            results = [race([plain, guessing], questions, limit) for questions in rounds]
             kept, drafted = (guessing.metric(name) - count for name, count in zip(counters, before, strict=True))
+
+            tokens = sum(count for count, _ in results)
+            slow, fast = (sum(seconds[i] for _, seconds in results) for i in range(2))
             speeds = f"{tokens / slow:.1f} | {tokens / fast:.1f} | {slow / fast:.2f}"
             print(f"| {task} | {tokens} | {speeds} | {kept:.0f} of {drafted:.0f} |", flush=True)
 
