@@ -131,13 +131,16 @@ static double relative_difference(const float *got, const float *expected) {
 bool trial_passes(const Config *c, int card, int max_tokens, const Options *real, Error *error) {
     Layer layers[TRIAL_LAYERS];
     Config miniature = make_miniature(c, layers);
-    Options options = {.quantization = real->quantization,
-                       .threads = 1,
-                       .cache_bytes = 16 << 20,
-                       .gpu_memory_utilization = 1,
-                       .fp8_cache = real->fp8_cache,
-                       .fp8_prompts = real->fp8_prompts,
-                       .enforce_eager = real->enforce_eager};
+
+    // For int4 the config already asks for packed weights.
+    Options options = {
+        .quantization = real->quantization == QUANTIZE_INT4 ? QUANTIZE_NONE : real->quantization,
+        .threads = 1,
+        .cache_bytes = 16 << 20,
+        .gpu_memory_utilization = 1,
+        .fp8_cache = real->fp8_cache,
+        .fp8_prompts = real->fp8_prompts,
+        .enforce_eager = real->enforce_eager};
     Limits limits = {.max_tokens = MIN(max_tokens, LONGEST_STEP),
                      .max_spans = 1,
                      .max_outputs = 1,
