@@ -75,7 +75,7 @@ char *usual_tensor_name(const char *saved) {
 
     // Copy the steps from there on, but for the wrappers.
     Text name = {0};
-    if (match_step(at, trunk)) text_put(&name, "model.");
+    text_put(&name, match_step(at, trunk) ? "model." : "");
     while (*at) {
         size_t step = strcspn(at, ".");
         if (at[step]) step++;

@@ -205,7 +205,7 @@ def cut_or_add(name: str, w: np.ndarray, c: Json) -> Tensors:
         *qkv, z = (part.reshape(-1, w.shape[1]) for part in parts)
         return {name.replace("qkvz", "qkv"): np.concatenate(qkv), name.replace("qkvz", "z"): z}
     if "qk_scale_factor" in c and "q_proj" in name:
-        ones = np.ones(c["head_dim"], np.float32)
+        ones: np.ndarray = np.ones(c["head_dim"], np.float32)
         norms = {"q_norm": c["qk_scale_factor"] * ones, "k_norm": ones}
         return {name: w} | {name.replace("q_proj", norm): weights for norm, weights in norms.items()}
     return {name: w}
