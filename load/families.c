@@ -21,10 +21,10 @@
         "{'attn_logit_softcapping': [], 'use_bidirectional_attention': [false, 'vision'], 'is_causal': [true]}", \
     .branch_norms = true, .soft_cap = true, .embedding = TIMES_ROOT, .qk_norm = true, .scalar_scale = true,      \
     .windows = BY_PATTERN, .rope_by_kind = true
-#define GEMMA4_DEFAULTS                                                            \
-    GEMMA_DEFAULTS                                                                 \
-        ", 'vocab_size': 262144, 'num_hidden_layers': 30, 'global_head_dim': 512," \
-        "'rope_parameters': {'full_attention': {'rope_type': 'proportional', 'partial_rotary_factor': 0.25}}"
+#define GEMMA4_DEFAULTS                                                        \
+    GEMMA_DEFAULTS                                                             \
+    ", 'vocab_size': 262144, 'num_hidden_layers': 30, 'global_head_dim': 512," \
+    "'rope_parameters': {'full_attention': {'rope_type': 'proportional', 'partial_rotary_factor': 0.25}}"
 
 #define DEEPSEEK_DEFAULTS \
     "'n_shared_experts': 1, 'norm_topk_prob': true, 'kv_lora_rank': 512, 'qk_rope_head_dim': 64"

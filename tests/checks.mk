@@ -15,7 +15,7 @@ ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib load api examples test
         bench-shortcuts bench-replay bench-speculation format venv
 
 $(eval $(call variant,sanitized,$$(SANITIZE)))
-$(eval $(call variant,threads,-O1 -g -fsanitize=thread -DSIMD_QUICK_BUILD))
+$(eval $(call variant,threads,-O1 -g -fsanitize=thread))
 $(eval $(call variant,coverage,$$(COVERAGE)))
 
 # ---- Tests ----

@@ -77,8 +77,8 @@ static void compare(const Case *c, const float *logits, const char *positions, c
         row = row->next;
     }
     double slack = c->device == DEVICE_CPU && c->is_packed ? 4 : 1;
-    CHECK(largest < 0.05 * slack && sqrt(squares / count) < 0.008 * slack, "%s %s: largest difference %g, rms %g", c->folder,
-          key, largest, sqrt(squares / count));
+    CHECK(largest < 0.05 * slack && sqrt(squares / count) < 0.008 * slack,
+          "%s %s: largest difference %g, rms %g", c->folder, key, largest, sqrt(squares / count));
 }
 
 static void check_same_bits(const Case *c, const float *expected, int chunk) {

@@ -148,7 +148,8 @@ def read_floats(source: Path) -> Tensors:
                     scales = scales.repeat(128, axis).take(range(size), axis)
             stored[found[1]] = codes.astype(np.float32) * scales
         elif name.endswith("_blocks"):
-            pairs, powers = stored.pop(name), stored.pop(name.replace("_blocks", "_scales")).astype(np.float32)
+            pairs = stored.pop(name)
+            powers: np.ndarray = stored.pop(name.replace("_blocks", "_scales")).astype(np.float32)
             codes = np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(*powers.shape, 32)
             values = np.array(gguf.quants.MXFP4.kvalues, np.float32)[codes] * 2 ** (powers[..., None] - 128)
             stored[name.removesuffix("_blocks")] = values.reshape(*powers.shape[:2], -1).swapaxes(1, 2)
