@@ -7,6 +7,7 @@ The flags go to the server. The prompts that are timed are not those that were r
 """
 
 import argparse
+import os
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -15,7 +16,7 @@ from typing import Any
 from paths import ROOT
 from serving import Server
 
-NAME = ("--served-model-name", "any")
+USUAL = ("--served-model-name", "any", "--threads", len(os.sched_getaffinity(0)))
 
 # Each with the number of tokens to keep of its thought.
 RECORDED = [
@@ -68,7 +69,7 @@ def ask(server: Server, question: str, tokens: int, **more: Any) -> Any:
 
 def record(model: str, flags: list[str]) -> None:
     """A line for each reply: the lengths of its prompt and of itself, and then their ids."""
-    with Server(model, *NAME, "--speculate", "none", *flags) as server, ThreadPoolExecutor(len(RECORDED)) as pool:
+    with Server(model, *USUAL, "--speculate", "none", *flags) as server, ThreadPoolExecutor(len(RECORDED)) as pool:
         for reply in pool.map(lambda asked: ask(server, *asked), RECORDED):
             prompt, ids = reply.prompt_token_ids, reply.choices[0].token_ids
             print(len(prompt), len(ids), *prompt, *ids, flush=True)
@@ -106,7 +107,7 @@ def race(servers: list[Server], questions: list[str], tokens: int) -> tuple[int,
 
 def compare(model: str, tasks: list[str], flags: list[str]) -> None:
     print("| task | tokens | none, tok/s | auto, tok/s | ratio | drafts kept |\n|---|---|---|---|---|---|")
-    with Server(model, *NAME, "--speculate", "none", *flags) as plain, Server(model, *NAME, *flags) as guessing:
+    with Server(model, *USUAL, "--speculate", "none", *flags) as plain, Server(model, *USUAL, *flags) as guessing:
         for task in tasks:
             rounds, limit = TASKS[task]
             counters = ["spec_decode_num_accepted_tokens_total", "spec_decode_num_draft_tokens_total"]
