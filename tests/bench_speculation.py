@@ -45,8 +45,8 @@ CODE = [
 ]
 HARD = ["How many ways are there to tile a 4 by 6 rectangle with dominoes? Derive the recurrence."]
 FILE = "".join((ROOT / "tests" / "report_coverage.py").read_text().splitlines(keepends=True)[:40])
-REWRITE = [f"Give me this whole file again, with one comment added at the top. /no_think\n\n```python\n{FILE}```"]
-STORY = ["Write a poem of unusual words, in which no word comes twice. /no_think"]
+REWRITE = [f"Give me this whole file again, with one comment added at the top.\n\n```python\n{FILE}```"]
+STORY = ["Write a poem of unusual words, in which no word comes twice."]
 CROWD = [f"Is {n} a prime number? Explain." for n in range(1001, 1017, 2)]
 
 # Each is some rounds of questions that are asked together, and a limit of tokens.
@@ -54,7 +54,7 @@ TASKS = {"maths": ([[q] for q in MATHS], 700), "code": ([[q] for q in CODE], 700
 TASKS |= {"poem": ([STORY], 200), "crowd": ([CROWD], 150), "long": ([HARD], 3000)}
 
 
-def ask(server: Server, question: str, tokens: int, **more: Any) -> Any:
+def ask(server: Server, question: str, tokens: int) -> Any:
     """At the model's own temperature. With a system prompt of ours it would often not think."""
     messages = [{"role": "user", "content": question}]
     return server.client.with_options(timeout=7200).chat.completions.create(
@@ -62,8 +62,7 @@ def ask(server: Server, question: str, tokens: int, **more: Any) -> Any:
         messages=messages,  # type: ignore[arg-type]
         max_tokens=tokens,
         seed=1,
-        extra_body={"return_token_ids": True},
-        **more,
+        extra_body={"return_token_ids": True, "enable_thinking": question not in REWRITE + STORY},
     )
 
 
