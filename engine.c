@@ -1203,13 +1203,15 @@ static bool is_timed(const EngineCore *e) {
 // Shares out a step's drafts. Beside a prompt there are none: that step is bound by arithmetic already.
 static void choose_drafts(EngineCore *e) {
     int n = e->running.count;
-    int room = MIN(e->info.limits.max_outputs, e->info.is_gpu || is_timed(e) ? MAX_WIDTH : 16) - n;
+    int widest = e->info.is_gpu || is_timed(e) ? MAX_WIDTH : 16;  // past that, a CPU's drafts are not cheap
+    int room = MIN(e->info.limits.max_outputs, widest) - n;
     for (int i = 0; i < n; i++) {
         e->running.items[i]->drafts.n_chosen = 0;
         if (pending(e->running.items[i]) > 1) room = 0;
     }
     if (room <= 0 || !e->options.speculate) return;
 
+    // The guesses of all the sequences compete for that room.
     const Guesses *guesses[MAX_WIDTH] = {0};
     int counts[MAX_WIDTH];
     for (int i = 0; i < n; i++) guesses[i] = &e->running.items[i]->drafts.guesses;
@@ -1220,10 +1222,13 @@ static void choose_drafts(EngineCore *e) {
 // How many of a sequence's drafts go into this step. They must take nobody's pages or slots.
 static int schedule_drafts(EngineCore *e, Sequence *s) {
     int n = MIN(s->drafts.n_chosen, e->info.limits.max_context - s->tokens.count - 1);
-    int n_taken = e->running.count + e->batch.n_tokens - e->batch.n_spans;  // one each, and the drafts so far
-    if (is_hybrid(e)) n = MIN(n, e->slots.n_free - n_taken);
-    if (is_hybrid(e))
-        n = MIN(n, e->slots.size / 4 - (n_taken - e->running.count));  // leave most snapshots be
+
+    // In a hybrid each draft needs a slot, and may evict a snapshot. So together they get at most a quarter.
+    if (is_hybrid(e)) {
+        int for_drafts = MIN(e->slots.n_free - e->running.count, e->slots.size / 4);
+        int n_drafted = e->batch.n_tokens - e->batch.n_spans;  // so far, in this step
+        n = MIN(n, for_drafts - n_drafted);
+    }
 
     if (n <= 0 || !reserve_pages(e, s, s->tokens.count + n, e->running.count)) return 0;
     return n;
@@ -1234,7 +1239,8 @@ static bool accept_draft(EngineCore *e, Chunk *chunk, int drawn) {
     Drafts *d = &chunk->sequence->drafts;
     if (chunk->n_accepted == d->guesses.count) return false;
 
-    // A guess counts even if it was not in the batch, so that a poor guesser can earn its way back.
+    // A guess counts even if it was not in the batch, so that a poor guesser can earn its way back. Older
+    // guesses fade from the record.
     bool is_right = d->guesses.ids[chunk->n_accepted] == drawn;
     d->n_right = 0.95f * d->n_right + (is_right ? 1.0f : 0.0f);
     d->n_guessed = 0.95f * d->n_guessed + 1;

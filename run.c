@@ -447,8 +447,13 @@ static void plain_matmul_add(Backend *b, Rows x, Rows in, const Linear *linear) 
     free(weights);
 }
 
+static void plain_clear(Backend *b, Rows x) {
+    (void)b;
+    memset(x.data, 0, sizeof(float) * x.count * x.width);
+}
+
 static void plain_matmul(Backend *b, Rows out, Rows in, const Linear *w) {
-    memset(out.data, 0, sizeof(float) * out.count * out.width);
+    plain_clear(b, out);
     plain_matmul_add(b, out, in, w);
 }
 
@@ -509,11 +514,12 @@ static void plain_rotate_and_store(Backend *b, Rows qkv, const Attention *w) {
         // The queries are turned where they lie. Some families norm each head first. And one lengthens them
         // far into a text, where the softmax would otherwise be spread thin.
         int periods = w->growth ? token->position / w->growth_period : 0;
+        double gain = 1 + w->growth * log(1 + periods);
         for (int h = 0; h < w->heads; h++) {
             float *q = query_head(qkv, w, t, h);
             if (w->q_norm.weight) rms_norm(q, q, D, &w->q_norm);
             rotate(q, rotation, w->rotated, false);
-            for (int d = 0; d < D; d++) q[d] *= 1 + w->growth * log(1 + periods);
+            for (int d = 0; d < D; d++) q[d] *= gain;
         }
         if (w->borrows) continue;
 
@@ -689,11 +695,6 @@ static void plain_scale(Backend *b, Rows x, float factor, float cap) {
         *at *= factor;
         if (cap) *at = cap * tanh((double)*at / cap);
     }
-}
-
-static void plain_clear(Backend *b, Rows x) {
-    (void)b;
-    memset(x.data, 0, sizeof(float) * x.count * x.width);
 }
 
 static void plain_gate(Backend *b, Rows x, Rows factors, int column, Activation activation) {

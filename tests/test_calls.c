@@ -4,6 +4,7 @@
  * In these texts ` stands for a double quote and @ for a backtick. The markers count as tokens of their own,
  * unless a | comes before them. */
 #include "lib/arguments.h"
+#include "tests/spelling.h"
 #include "tests/test.h"
 
 // ---- Running the reader -----------------------------------------------------
@@ -19,16 +20,6 @@ static const char tools_json[] =
     "{`function`:{`name`:`note`,`parameters`:{`allOf`:[{`$ref`:`#/definitions/N`}],`definitions`:{`N`:{"
     "`properties`:{`title`:{`type`:`string`},`id`:{`type`:`integer`},`tags`:{`type`:`array`},"
     "`style`:{`type`:`object`},`pages`:{`type`:`integer`}}}}}}}]";
-
-static Text spelt_out(const char *text) {
-    Text out = {0};
-    text_put(&out, text);
-    for (char *at = out.data; *at; at++) {
-        if (*at == '`') *at = '"';
-        if (*at == '@') *at = '`';
-    }
-    return out;
-}
 
 static const cJSON *offered_tools(void) {
     static cJSON *tools;

@@ -4,21 +4,12 @@
  * In these texts ` stands for a double quote and @ for a backtick. A row's markers are tokens of their own,
  * unless a ^ comes before them. */
 #include "lib/json.h"
+#include "tests/spelling.h"
 #include "tests/test.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"  // most cases leave out `how`
 
 // ---- Running the reader -----------------------------------------------------
-
-static Text spelt_out(const char *text) {
-    Text out = {0};
-    text_put(&out, text);
-    for (char *at = out.data; *at; at++) {
-        if (*at == '`') *at = '"';
-        if (*at == '@') *at = '`';
-    }
-    return out;
-}
 
 static const cJSON *offered_tools(void) {
     static cJSON *tools;
