@@ -65,8 +65,8 @@ typedef struct {
     ARRAY(Buffer) mappings;  // all that cpu_allocate has given
     const Batch *batch;      // of the step that is running
     Summary *summaries;
-    Buffer quantized, rounded, routed, hidden, partials;  // temporary values that the threads share
-    Buffer *scratch;                                      // and each thread's own
+    Buffer quantized, rounded, paired, routed, hidden, partials;  // temporary values that the threads share
+    Buffer *scratch;                                              // and each thread's own
 } Cpu;
 
 typedef struct {  // the arguments of an operation, for its tasks
@@ -531,6 +531,9 @@ enum {
     TILE_ROWS = REGISTERS / 4,        // the largest R
 };
 
+// Pairs take half the room, so twice as many columns make a stretch.
+INLINE int stretch_of(bool paired) { return paired ? 2 * STRETCH : STRETCH; }
+
 typedef struct {  // the float weights that tiles read: as stored, or packed as F32 or as pairs of BF16
     Type type;
     bool is_packed;
@@ -609,7 +612,9 @@ INLINE void float_tiles(float *sums, TileWeights weights, TileInputs in, Type ty
     const int step = CEIL_DIV(weights.rows, R);
     const int last = weights.rows - 1;
     const bool is_packed = (type == F32 || is_paired(type)) && weights.is_packed;
-    const int share = is_packed ? ROUND_UP(CEIL_DIV(weights.cols, step), LINE_FLOATS) : 0;
+    const int stretch = stretch_of(is_paired(type));
+    const int input_width = is_paired(type) ? weights.cols / 2 : weights.cols;
+    const int share = is_packed ? ROUND_UP(CEIL_DIV(input_width, step), LINE_FLOATS) : 0;
 
     for (int i = 0; i < step; i++) {
         // A tile that overhangs the end repeats the last row. Nothing reads those sums.
@@ -617,12 +622,12 @@ INLINE void float_tiles(float *sums, TileWeights weights, TileInputs in, Type ty
         UNROLL for (int r = 0; r < R; r++) w[r] = weights.data + MIN(i + r * step, last) * weights.stride;
 
         // Packed weights are in the cache, but the next inputs may not be. Each tile fetches a share of them.
-        for (int c = i * share; c < MIN((i + 1) * share, weights.cols); c += LINE_FLOATS) {
+        for (int c = i * share; c < MIN((i + 1) * share, input_width); c += LINE_FLOATS) {
             UNROLL for (int t = 0; t < N; t++) PREFETCH_L2(in.next + t * in.next_stride + c);
         }
 
-        for (int c = 0; c < weights.cols; c += STRETCH)
-            float_tile(sums + i, step, w, in, c, MIN(c + STRETCH, weights.cols), type, R, N);
+        for (int c = 0; c < weights.cols; c += stretch)
+            float_tile(sums + i, step, w, in, c, MIN(c + stretch, weights.cols), type, R, N);
     }
 }
 
@@ -1374,6 +1379,7 @@ typedef struct {  // products whose tasks run as one loop, so that the threads w
     Int8Group *int8_in;         // `in` as (count, groups), if a matrix is int8
     InputUnit *packed_in;       // `in` as (count, units), if one is packed
     const float *input_scales;  // of the packed ones
+    float *paired_in;           // `in` as pairs of BF16, (count, paired_pitch), if one shares those
 } GroupedGemm;
 
 typedef struct {  // some rows of a matrix
@@ -1401,15 +1407,18 @@ static bool is_raw_fp8(const Matrix *w) {
     return !HAS_PAIRS && w->type == FP8 && scaling_of(w) != ON_WEIGHTS;
 }
 
-// Packs columns [start, start + cols) of the panel into `room`, as (rows, pitch).
+// Whether all its panels read the same pairs of inputs, which then need be rounded only once.
+static bool shares_pairs(const Matrix *w) { return has_pairs(w) && scaling_of(w) != ON_INPUTS; }
+static size_t paired_pitch(int cols) { return ROUND_UP(cols, FOUR_VECTORS) / 2 + LINE_FLOATS; }
+
+// Packs columns [start, start + cols) of the panel into `room`, as (rows, PITCH).
 static TileWeights pack_weights(float *room, Panel p, int start, int cols) {
     const bool paired = has_pairs(p.w);
-    const size_t pitch = paired ? PITCH - STRETCH / 2 : PITCH;
     for (int r = 0; r < p.rows; r++) {
         if (scaling_of(p.w) == ON_WEIGHTS) {
-            dequantize(room + r * pitch, p.w, p.first + r, start, cols);
+            dequantize(room + r * PITCH, p.w, p.first + r, start, cols);
         } else {
-            widen(room + r * pitch, p.w, p.first + r, start, cols, paired);
+            widen(room + r * PITCH, p.w, p.first + r, start, cols, paired);
         }
     }
     return (TileWeights){
@@ -1418,7 +1427,7 @@ static TileWeights pack_weights(float *room, Panel p, int start, int cols) {
         .data = (const char *)room,
         .rows = p.rows,
         .cols = ROUND_UP(cols, FOUR_VECTORS),
-        .stride = pitch * sizeof(float),
+        .stride = PITCH * sizeof(float),
     };
 }
 
@@ -1429,7 +1438,7 @@ static TileInputs pack_inputs(float *room, const float *x, int n, Panel p, int s
     const int width = ROUND_UP(cols, FOUR_VECTORS);
     const Scaling scaling = scaling_of(p.w);
     const bool paired = has_pairs(p.w);
-    const int pitch = paired ? width / 2 + LINE_FLOATS : width;
+    const size_t pitch = paired ? paired_pitch(cols) : (size_t)width;
     x += start;
     if (scaling == NO_SCALES && !paired && cols % FOUR_VECTORS == 0)
         return (TileInputs){.x = x, .stride = stride, .next = x + n * stride, .next_stride = stride};
@@ -1460,6 +1469,13 @@ static TileInputs pack_inputs(float *room, const float *x, int n, Panel p, int s
     return (TileInputs){.x = room, .stride = pitch, .next = x + n * stride, .next_stride = stride};
 }
 
+// The same from inputs that are paired already: n rows from row t on.
+static TileInputs paired_inputs(const float *pairs, int t, int n, Panel p, int start) {
+    const size_t pitch = paired_pitch(p.w->cols);
+    const float *x = pairs + t * pitch + start / 2;
+    return (TileInputs){.x = x, .stride = pitch, .next = x + n * pitch, .next_stride = pitch};
+}
+
 // Applies what the inputs did not carry: each row's own scale, and the second FP8_GAIN.
 static void scale_sums(float *sums, Panel p, int count) {
     const bool by_row = scaling_of(p.w) == ON_SUMS;
@@ -1472,7 +1488,8 @@ static void scale_sums(float *sums, Panel p, int count) {
 }
 
 // sums = a panel of float weights times `count` rows of x. `room` is for packed weights, then packed inputs.
-static void float_sums(float *sums, float *room, Panel p, const float *x, int count) {
+// `pairs` is NULL, or x as the panel would pack it.
+static void float_sums(float *sums, float *room, Panel p, const float *x, const float *pairs, int count) {
     const Matrix *w = p.w;
     const TileWeights stored = {
         .type = w->type,
@@ -1489,11 +1506,12 @@ static void float_sums(float *sums, float *room, Panel p, const float *x, int co
 
     int start = 0;
     while (start < w->cols) {
-        const int cols = in_place ? w->cols : MIN(STRETCH, w->cols - start);
+        const int cols = in_place ? w->cols : MIN(stretch_of(has_pairs(w)), w->cols - start);
         const TileWeights weights = in_place ? stored : pack_weights(room, p, start, cols);
         for (int t = 0; t < count; t += TILE_TOKENS) {
             const int n = MIN(TILE_TOKENS, count - t);
-            const TileInputs in = pack_inputs(input_room, x + (size_t)t * w->cols, n, p, start, cols);
+            const TileInputs in = pairs ? paired_inputs(pairs, t, n, p, start)
+                                        : pack_inputs(input_room, x + (size_t)t * w->cols, n, p, start, cols);
             float_kernel(sums + t * SUMS_WIDTH, weights, in, n);
         }
         start += cols;
@@ -1536,7 +1554,8 @@ static void panel_sums(float *sums, float *room, Panel p, const GroupedGemm *all
         packed_sums(sums, p.w->data, p.first, p.rows, x, count);
         apply_unit(sums, p.w->packing->unit, p.rows, count);
     } else {
-        float_sums(sums, room, p, row_of(all->in, first), count);
+        const float *pairs = shares_pairs(p.w) ? all->paired_in + first * paired_pitch(p.w->cols) : NULL;
+        float_sums(sums, room, p, row_of(all->in, first), pairs, count);
     }
 
     if (!p.w->bias) return;
@@ -1619,11 +1638,27 @@ static void round_input_task(void *context, int t, int thread) {
     round_units(all->packed_in + (size_t)t * CEIL_DIV(n, UNIT), x, n);
 }
 
-// A matrix of that type among the products, or NULL.
-static const Matrix *find_matrix(const GroupedGemm *all, Type type) {
+static void pair_input_task(void *context, int t, int thread) {
+    (void)thread;
+    const GroupedGemm *all = context;
+    const int n = all->in.width;
+    const float *x = row_of(all->in, t);
+    float *out = all->paired_in + t * paired_pitch(n);
+    for (int c = 0; c < ROUND_UP(n, FOUR_VECTORS); c += TWO_VECTORS) {
+        const Vec a = load_some(x + c, n - c, 0);
+        const Vec b = load_some(x + c + LANES, n - c - LANES, 0);
+        store(out + c / 2, round_pairs(a, b));
+    }
+}
+
+static bool is_int8(const Matrix *w) { return w->type == INT8; }
+static bool is_few_bits(const Matrix *w) { return w->type == PACKED; }
+
+// A matrix of that kind among the products, or NULL.
+static const Matrix *find_matrix(const GroupedGemm *all, bool (*is_wanted)(const Matrix *w)) {
     for (const Gemm *gemm = all->gemms; gemm < all->gemms + all->n_gemms; gemm++) {
-        if (gemm->w->type == type) return gemm->w;
-        if (gemm->up && gemm->up->type == type) return gemm->up;
+        if (is_wanted(gemm->w)) return gemm->w;
+        if (gemm->up && is_wanted(gemm->up)) return gemm->up;
     }
     return NULL;
 }
@@ -1632,17 +1667,22 @@ static void multiply(GroupedGemm *all) {
     Pool *pool = all->cpu->pool;
 
     // The inputs are quantized once, for all the panels.
-    if (find_matrix(all, INT8)) {
+    if (find_matrix(all, is_int8)) {
         size_t bytes = sizeof(Int8Group) * all->in.count * CEIL_DIV(all->in.width, GROUP);
         all->int8_in = reserve(&all->cpu->quantized, bytes);
         pool_run(pool, all->in.count, quantize_input_task, all);
     }
-    const Matrix *packed = find_matrix(all, PACKED);
+    const Matrix *packed = find_matrix(all, is_few_bits);
     if (packed) {
         size_t bytes = sizeof(InputUnit) * all->in.count * CEIL_DIV(all->in.width, UNIT);
         all->packed_in = reserve(&all->cpu->rounded, bytes);
         all->input_scales = packed->packing->input_scales;
         pool_run(pool, all->in.count, round_input_task, all);
+    }
+    if (find_matrix(all, shares_pairs)) {
+        size_t bytes = sizeof(float) * all->in.count * paired_pitch(all->in.width);
+        all->paired_in = reserve(&all->cpu->paired, bytes);
+        pool_run(pool, all->in.count, pair_input_task, all);
     }
 
     // Make the panels small enough that each thread gets a few.
@@ -2510,7 +2550,7 @@ static void head_panel_task(void *context, int task, int thread) {
                w->cols * sizeof(float));
 
     memset(sums, 0, sizeof(float) * T * SUMS_WIDTH);
-    float_sums(sums, room, panel, inputs, T);
+    float_sums(sums, room, panel, inputs, NULL, T);
     for (int t = 0; t < T; t++)
         memcpy(row_of(op->out, t) + h * (op->out.width / all->heads) + first, sums + t * SUMS_WIDTH,
                panel.rows * sizeof(float));
@@ -2876,6 +2916,7 @@ static void cpu_close(Backend *b) {
     for (int i = 0; i < pool_size(cpu->pool); i++) free(cpu->scratch[i].data);
     free(cpu->scratch);
     free(cpu->quantized.data);
+    free(cpu->paired.data);
     free(cpu->rounded.data);
     free(cpu->routed.data);
     free(cpu->hidden.data);
