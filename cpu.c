@@ -562,7 +562,10 @@ INLINE void float_tile(float *sums, int step, const char *const *w, TileInputs i
 
     for (size_t c = start; c < end; c += parts * LANES * in_lane) {
         // Narrow weights come straight from memory. Packed ones, which are F32, are in the cache.
-        if (type != F32) {
+        // A wide tile of pairs has few rows to keep memory busy with, so it fetches from further ahead.
+        if (paired && N > 1) {
+            UNROLL for (int r = 0; r < R; r++) PREFETCH_L2(w[r] + c * size + 6 * PREFETCH_BYTES);
+        } else if (type != F32) {
             UNROLL for (int r = 0; r < R; r++) PREFETCH_L1(w[r] + c * size + PREFETCH_BYTES);
         }
 
