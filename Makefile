@@ -18,6 +18,11 @@ COMPILE   = $(CC) -std=c11 -D_GNU_SOURCE -I. -pthread -march=$(ARCH) -ffp-contra
 LIBS     := -pthread -lcjson -lpcre2-8 -lutf8proc -lm
 VERSION  := $(shell sed -n 's/.*PONDER_VERSION "\(.*\)"/\1/p' ponder.h)
 
+# `ponder chat` edits its lines with libedit, if that is here. `make LIBEDIT=` builds without it.
+LIBEDIT  := $(shell $(CC) $(CPPFLAGS) -E -include editline/readline.h -x c /dev/null > /dev/null 2>&1 && echo -ledit)
+LIBS     += $(LIBEDIT)
+COMPILE  += $(if $(LIBEDIT),-DHAS_LIBEDIT)
+
 DEFAULT_MODEL  := Qwen/Qwen3-0.6B-FP8
 FALLBACK_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -120,7 +125,7 @@ endif
 # ---- The library ----
 
 # The linker gathers what the public calls need into one object. In that, all other names are made local.
-PUBLIC_CALLS := $(shell grep '^PUBLIC' ponder.h | grep -o '\(engine\|job\|tokenizer\)_[a-z]*')
+PUBLIC_CALLS := $(shell grep '^PUBLIC' ponder.h | grep -o '\(engine\|job\|tokenizer\|session\)_[a-z]*')
 build/libponder.a: $(OBJECTS)
 	rm -f $@ build/parts.a
 	$(AR) rcs build/parts.a $^

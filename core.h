@@ -237,6 +237,11 @@ typedef struct {       // consecutive tokens of one sequence
     int state;         // the slot with the recurrent state before them, or NO_SLOT for zeros. The span's
 } Span;                // last token may save into this same slot; no other span writes to it
 
+typedef struct {  // whose a span is, for a hook that wants to see it
+    const Hooks *hooks;
+    int choice;
+} Owner;
+
 typedef struct {
     int n_tokens, n_spans, n_outputs;
     const Token *tokens;        // (T)
@@ -247,6 +252,7 @@ typedef struct {
     // RoPE's tables, one after another, which model_step fills in. A layer's table begins at T * rope_offset.
     // It is (T, rotated): for each token the cosines, then the sines.
     const float *rotations;
+    const Owner *owners;  // (n_spans), or NULL
 } Batch;
 
 typedef struct {             // what most sampling needs of a row of logits
@@ -372,6 +378,8 @@ typedef struct {
     bool has_drafter;  // an MTP head
     double weight_bytes, page_bytes, slot_bytes;
     double active_bytes, active_flops;  // one token's reading, and its arithmetic in the layers' matrices
+    int n_layers, hidden_size;
+    uint64_t steering_hash;  // of all that --steer adds; 0 if that is nothing
 } ModelInfo;
 
 typedef struct Model Model;
@@ -380,6 +388,7 @@ typedef struct Checkpoint Checkpoint;  // a model's files, as load/checkpoint.h 
 // The checkpoint must outlive the model.
 Model *model_open(Checkpoint *checkpoint, const Options *options, Error *error);
 const ModelInfo *model_info(const Model *m);
+Shape model_shape(const Model *m);  // the public part of that
 bool model_step(Summary *out, Model *m, const Batch *batch, Error *error);
 // The same through the multi-token prediction (MTP) head, which guesses the token after next. Here the token
 // at position p is the text's token p + 1, and sources[t] is the row of the last pass with p's hidden state.
@@ -452,6 +461,8 @@ int sample(const Sampler *s, const Logits *logits, const uint64_t *mask, double 
 int sample_plainly(const Sampler *s, const Logits *logits, const uint64_t *mask, double chance);
 // What the raw logits say of a token. The score points to `top`, which receives the n_top likeliest.
 Score score_token(Candidate *top, int n_top, const Logits *logits, int id);
+// api/hooks.c: lets the request's hook change the row, and summarizes it anew.
+void logits_hook(Summary *summary, const Logits *logits, const Request *r, int choice, const Tokens *so_far);
 
 // ---- 7. The engine: engine.c -----------------------------------------------
 // An Engine (api/library.c) is what any thread may call. Its core (engine.c) belongs to the one thread that
@@ -462,6 +473,7 @@ typedef struct {
     double model_seconds, sampling_seconds;  // in steps; from their logits to their events
     double cache_in_use;                     // from 0 to 1
     int64_t prompt_tokens, cached_tokens, generated_tokens, reasoning_tokens;
+    int64_t prefilled_tokens;  // those of prompt_tokens that have been through the model so far
     int64_t preemptions;
     int64_t drafted, drafts_accepted;
 } Statistics;

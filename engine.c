@@ -121,9 +121,10 @@ struct EngineCore {
     int64_t n_steps, n_arrivals;
     double seconds_per_token;  // of prefill, lately
 
-    Batch batch;  // this step's, which points to the next four
+    Batch batch;  // this step's, which points to the next five
     Token *tokens;
     Span *spans;
+    Owner *owners;
     int *outputs;
     float *temperatures;
     Chunk *chunks;       // (spans)
@@ -141,6 +142,13 @@ struct EngineCore {
 };
 
 static int pending(const Sequence *s) { return s->tokens.count - s->n_computed; }
+
+// A request's hook into the residual stream must see each of its tokens once, and may change their keys and
+// values. So such a sequence shares no pages and gets no drafts.
+static bool is_hooked(const Sequence *s) { return s->job->request.hooks.residual != NULL; }
+static bool is_shareable(const EngineCore *e, const Sequence *s) {
+    return !e->options.no_prefix_caching && !is_hooked(s);
+}
 
 // The calls to section 6. For a plain transformer they do nothing, and never stand in the way.
 static void start_recurrence(const EngineCore *e, Sequence *s);
@@ -336,7 +344,7 @@ static void share_page(EngineCore *e, Sequence *s, int page) {
 
 // After a step: publishes the pages that it filled.
 static void publish_pages(EngineCore *e, Sequence *s) {
-    if (e->options.no_prefix_caching) return;
+    if (!is_shareable(e, s)) return;
     while (s->n_published < s->n_computed / PAGE_TOKENS) {
         uint64_t parent = next_parent(e, s);
         const int *tokens = tokens_of_page(s, s->n_published);
@@ -352,6 +360,8 @@ static void publish_pages(EngineCore *e, Sequence *s) {
 
 // Before a sequence's first step: skips as much of it as the cache holds.
 static void reuse_prefix(EngineCore *e, Sequence *s) {
+    if (!is_shareable(e, s)) return;
+
     // Logits are not cached, so the last token must run: a repeated prompt of 96 tokens can skip 95, which is
     // two whole pages. If the prompt's own logprobs are wanted, so must every token that is yet to be scored.
     int n_skippable = s->tokens.count - 1;
@@ -534,6 +544,7 @@ static void add_chunk(EngineCore *e, Sequence *s, int count, int n_drafts) {
     assert(!e->pages.leases[s->page_table.items[s->n_computed / PAGE_TOKENS]].cached);
 
     if (!s->has_run) count_prompt(e, s);
+    if (!s->usage.completion && s->first_choice == s) e->statistics.prefilled_tokens += count;
     s->last_step = e->n_steps;
 
     // The span is what the model is told. The chunk is what the engine remembers.
@@ -546,6 +557,7 @@ static void add_chunk(EngineCore *e, Sequence *s, int count, int n_drafts) {
                    .state = s->recurrence.slot};
     *chunk = (Chunk){
         .sequence = s, .span = span, .first_output = b->n_outputs, .n_drafts = n_drafts, .n_kept = count};
+    e->owners[b->n_spans] = (Owner){.hooks = &s->job->request.hooks, .choice = s->choice};
 
     for (int i = 0; i < span->count; i++) {
         int position = s->n_computed + i;
@@ -590,8 +602,11 @@ static int prefill_budget(const EngineCore *e) {
 static void build_batch(EngineCore *e) {
     const Limits *limits = &e->info.limits;
     Batch *b = &e->batch;
-    *b = (Batch){
-        .tokens = e->tokens, .spans = e->spans, .outputs = e->outputs, .temperatures = e->temperatures};
+    *b = (Batch){.tokens = e->tokens,
+                 .spans = e->spans,
+                 .owners = e->owners,
+                 .outputs = e->outputs,
+                 .temperatures = e->temperatures};
 
     // Decodes come first: every reply in progress gets its token.
     choose_drafts(e);
@@ -794,15 +809,20 @@ static int generate(EngineCore *e, Sequence *s, const Logits *logits, double now
 // A decode has one row of logits, and so has a prompt's last chunk. Drafts and prompt logprobs add more.
 static void read_outputs(EngineCore *e, Chunk *chunk, double now) {
     Sequence *s = chunk->sequence;
-    bool has_no_reply = !s->job->request.rules.max_tokens || s->n_prompt == e->info.limits.max_context;
+    const Request *r = &s->job->request;
+    bool has_no_reply = !r->rules.max_tokens || s->n_prompt == e->info.limits.max_context;
     e->statistics.drafted += chunk->n_drafts;
 
     for (int i = 0; i < chunk->n_outputs && !s->finished; i++) {
+        Summary *summary = &e->summaries[chunk->first_output + i];
         Logits logits = e->logits;
         logits.output = chunk->first_output + i;
-        logits.summary = &e->summaries[logits.output];
+        logits.summary = summary;
 
-        if (!isfinite(logits.summary->log_sum)) {
+        bool will_draw = s->n_scored == s->n_prompt && !has_no_reply;
+        if (will_draw && r->hooks.logits) logits_hook(summary, &logits, r, s->choice, &s->tokens);
+
+        if (!isfinite(summary->log_sum)) {
             end_early(s, FINISH_ERROR, "the model's logits are NaN or infinite");
         } else if (s->n_scored < s->n_prompt) {
             report_prompt_token(s, &logits);
@@ -930,6 +950,7 @@ EngineCore *engine_core_open(Model *model, const Options *options, const Markers
     e->tokens = allocate(info->limits.max_tokens, sizeof *e->tokens);
     e->sources = allocate(info->limits.max_tokens, sizeof *e->sources);
     e->spans = allocate(info->limits.max_spans, sizeof *e->spans);
+    e->owners = allocate(info->limits.max_spans, sizeof *e->owners);
     e->chunks = allocate(info->limits.max_spans, sizeof *e->chunks);
     e->outputs = allocate(info->limits.max_outputs, sizeof *e->outputs);
     e->temperatures = allocate(info->limits.max_outputs, sizeof *e->temperatures);
@@ -959,6 +980,7 @@ void engine_core_close(EngineCore *e) {
     free(e->tokens);
     free(e->sources);
     free(e->spans);
+    free(e->owners);
     free(e->chunks);
     free(e->outputs);
     free(e->temperatures);
@@ -1127,7 +1149,7 @@ static void assign_chunk_slots(EngineCore *e, const Chunk *chunk, int n_promised
     for (int i = last_certain; i < last; i++) tokens[i].save = take_slot(e);
 
     // If slots can be spared, so do those at a branch point, a waypoint, and the chunk's last page boundary.
-    if (e->options.no_prefix_caching) return;
+    if (!is_shareable(e, s)) return;
     for (int i = 0; i < last_certain; i++) {
         int end = tokens[i].position + 1;
         if (end % PAGE_TOKENS) continue;
@@ -1156,7 +1178,7 @@ static void keep_states(EngineCore *e, const Chunk *chunk) {
         if (token->save == NO_SLOT) continue;
 
         int end = token->position + 1;
-        if (i < chunk->n_kept && end % PAGE_TOKENS == 0 && !e->options.no_prefix_caching)
+        if (i < chunk->n_kept && end % PAGE_TOKENS == 0 && is_shareable(e, chunk->sequence))
             keep_snapshot(e, chunk->sequence, end, token->save);
 
         if (i == chunk->n_kept - 1) {
@@ -1230,7 +1252,7 @@ static int schedule_drafts(EngineCore *e, Sequence *s) {
         n = MIN(n, for_drafts - n_drafted);
     }
 
-    if (n <= 0 || !reserve_pages(e, s, s->tokens.count + n, e->running.count)) return 0;
+    if (n <= 0 || is_hooked(s) || !reserve_pages(e, s, s->tokens.count + n, e->running.count)) return 0;
     return n;
 }
 

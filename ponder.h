@@ -8,6 +8,7 @@
  *   3. Requests   what to generate
  *   4. Events     what comes back
  *   5. The engine
+ *   6. Sessions   the forward pass alone, for a loop of one's own
  *
  * Every call here keeps working in every later release. The structs may gain fields, for which zero will
  * mean what they do today. How it all works is in core.h. */
@@ -63,6 +64,10 @@ typedef struct {
     bool fp8_cache;              // keys and values take one byte each, not two
     bool fp8_prompts;            // long prompts multiply FP8 weights by FP8 activations
     bool enforce_eager;          // no CUDA graphs
+
+    const char *steer;               // FILE or FILE:SCALE, whose vectors are added to the residual stream
+    const char *prefix_cache_dir;    // a folder that keeps cached prefixes for the next start,
+    int64_t prefix_cache_dir_bytes;  // and its limit
 } Options;
 
 // ---- 3. Requests ------------------------------------------------------------
@@ -115,6 +120,23 @@ typedef struct {  // limits the answer, though not the thinking, to what some gr
     void (*end)(void *state);
 } Constraint;
 
+typedef struct {  // one token's residual stream, at one depth
+    int depth;    // the layers that it has been through: from 0, for the embedding, to all of them
+    int choice, position, token;
+    int width;
+    float *x;  // (width)
+} Residual;
+
+// Ways into a running reply. Either may be NULL, and may change the numbers that it is given. The engine's
+// thread calls them, so all replies wait meanwhile, and they must make no call to the engine.
+typedef struct {
+    void *context;
+    // Before each draw. `so_far` is the prompt and the reply. Sampling and logprobs go by what it leaves.
+    void (*logits)(void *context, int choice, const Tokens *so_far, float *logits, int vocab_size);
+    // For each token at each depth. Such a request bypasses the prefix cache, and a GPU refuses it.
+    void (*residual)(void *context, const Residual *at);
+} Hooks;
+
 // Start from engine_defaults. All that a request points to stays the caller's, and must outlive its job.
 typedef struct {
     const Tokens *prompts;
@@ -127,6 +149,7 @@ typedef struct {
     bool whole;                        // wake the reader only when a choice finishes
     bool (*abandoned)(void *context);  // or NULL. The engine's thread asks before each step
     void *context;
+    Hooks hooks;
 } Request;
 
 typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;
@@ -189,6 +212,27 @@ PUBLIC bool job_wait(Job *job, double seconds);  // true once job_next would not
 PUBLIC const Event *job_next(Job *job);          // valid until the next call; NULL after the last
 PUBLIC void job_close(Job *job);                 // cancels what still runs
 PUBLIC void engine_close(Engine *e);             // after every job is closed
+
+typedef struct {
+    int vocab_size, n_layers, hidden_size;
+    int max_context;  // positions in one sequence
+} Shape;
+
+PUBLIC Shape engine_shape(const Engine *e);
+
+// ---- 6. Sessions ------------------------------------------------------------
+
+// A model and one text, with no engine around them: no thread, scheduler or sampler.
+typedef struct Session Session;
+
+PUBLIC Session *session_open(const char *model, const Options *options, Error *error);
+PUBLIC const Tokenizer *session_tokenizer(const Session *s);
+PUBLIC Shape session_shape(const Session *s);
+// Appends ids to the text. Returns the next token's logits, which are valid until the next call; or NULL.
+PUBLIC const float *session_forward(Session *s, const int *ids, int count, Error *error);
+PUBLIC bool session_is_end(const Session *s, int id);  // one of the model's EOS ids
+PUBLIC void session_clear(Session *s);                 // the text is empty again
+PUBLIC void session_close(Session *s);
 
 #ifdef __cplusplus
 }

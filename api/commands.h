@@ -7,7 +7,9 @@
  *   terminal.c   `run` and `chat`
  *   filters.c    `tokenize` and `template`
  *   measure.c    `bench` and `perplexity`, with roofline.c for the machine's limits
- *   divergence.c `perplexity --against` */
+ *   divergence.c `perplexity --against`
+ *   trace.c      `trace`
+ *   shelf.c      `list` and `rm` */
 #ifndef PONDER_COMMANDS_H
 #define PONDER_COMMANDS_H
 
@@ -16,12 +18,25 @@
 #include "api/api.h"
 
 // One bit for each command, so that a flag can say which ones it belongs to.
-enum { SERVE = 1, CHAT = 2, RUN = 4, PULL = 8, TOKENIZE = 16, TEMPLATE = 32, BENCH = 64, PERPLEXITY = 128 };
+enum {
+    SERVE = 1 << 0,
+    CHAT = 1 << 1,
+    RUN = 1 << 2,
+    PULL = 1 << 3,
+    TOKENIZE = 1 << 4,
+    TEMPLATE = 1 << 5,
+    BENCH = 1 << 6,
+    PERPLEXITY = 1 << 7,
+    TRACE = 1 << 8,
+    LIST_MODELS = 1 << 9,
+    REMOVE = 1 << 10,
+};
 
 typedef enum { SUITE_MODEL, SUITE_STREAM, SUITE_TOKENIZER } Suite;
 
 typedef struct {
     const char *model, *prompt;
+    const char *download_dir;
     bool help;
 
     // The model, and the requests to it.
@@ -44,6 +59,10 @@ typedef struct {
     // run and chat
     const char *system;
     bool raw;
+
+    // trace
+    bool lens, as_chat;
+    const char *output;
 
     // tokenize
     bool pieces, decode;
@@ -80,5 +99,6 @@ void show_error(const Error *error);
 typedef bool CommandFunction(Settings *s, Error *error);
 CommandFunction command_serve, command_pull, command_run, command_chat;
 CommandFunction command_tokenize, command_template, command_bench, command_perplexity;
+CommandFunction command_trace, command_list, command_rm;
 
 #endif

@@ -44,10 +44,10 @@ typedef struct {
     const char *help;    // NULL keeps it out of --help
 } Flag;
 
-enum { TALK = SERVE | CHAT | RUN, LOAD = TALK | BENCH | PERPLEXITY, ALL = 255 };
-enum {
-    LATE = 256
-};  // beside the commands: newer than release 0.1.0, whose shortened names keep their meaning
+// Beside the commands, LATE marks a flag that is newer than release 0.1.0, whose shortened names keep their
+// meaning.
+enum { LATE = 1 << 16, ALL = LATE - 1 };
+enum { TALK = SERVE | CHAT | RUN, LOAD = TALK | BENCH | PERPLEXITY | TRACE };
 #define AT(member) offsetof(Settings, member)
 
 // clang-format off
@@ -71,7 +71,7 @@ static const Flag flags[] = {
     {"--log-requests-level", "0-3", SERVE, INTEGER, AT(log_requests_level), 0, 3, "2 cuts them short (default), 3 not"},
     {"--disable-log-requests", NULL, SERVE, ON, AT(no_log), 0, 0, "log nothing for a request"},
 
-    {"--system", "TEXT", CHAT | RUN, STRING, AT(system), 0, 0, "a system prompt"},
+    {"--system", "TEXT", CHAT | RUN | TRACE, STRING, AT(system), 0, 0, "a system prompt"},
     {"--raw", NULL, RUN, ON, AT(raw), 0, 0, "continue the prompt as it is, with no chat template"},
     {"--max-tokens", "N", TALK, FIELD, 0, 0, 0, "the limit of a reply that sets none, thinking included"},
     {"--n-predict --predict -n", "N", TALK, FIELD, 0, 0, 0, NULL},
@@ -95,9 +95,9 @@ static const Flag flags[] = {
     {"--generation-config", "auto|vllm", TALK, LAST, AT(neutral_sampling), 0, 0, "vllm ignores the model's advice"},
     {"--sampling-defaults", "model|openai", SERVE, LAST, AT(neutral_sampling), 0, 0, NULL},
     {"--override-generation-config", "JSON", SERVE, OBJECT, AT(fields), 0, 0, "defaults for any request fields"},
-    {"--chat-template --chat-template-file", "FILE", TALK | TEMPLATE, STRING, AT(chat_template), 0, 0,
+    {"--chat-template --chat-template-file", "FILE", TALK | TEMPLATE | TRACE, STRING, AT(chat_template), 0, 0,
      "a Jinja template in place of the model's"},
-    {"--default-chat-template-kwargs --chat-template-kwargs", "JSON", TALK | TEMPLATE, OBJECT, AT(variables), 0, 0,
+    {"--default-chat-template-kwargs --chat-template-kwargs", "JSON", TALK | TEMPLATE | TRACE, OBJECT, AT(variables), 0, 0,
      "variables for the template"},
 
     {"--pieces", NULL, TOKENIZE, ON, AT(pieces), 0, 0, "print each token's text, not its id"},
@@ -110,7 +110,12 @@ static const Flag flags[] = {
     {"--window", "N", PERPLEXITY, INTEGER, AT(window), 2, 1 << 20, "tokens scored together (1024)"},
     {"--against", "OTHER", PERPLEXITY | LATE, STRING, AT(against), 0, 0,
      "give the KL divergence from this model, as it is stored"},
-    {"--json", NULL, BENCH | PERPLEXITY, ON, AT(json), 0, 0, "print one JSON object a line"},
+    {"--chat", NULL, TRACE, ON, AT(as_chat), 0, 0, "write the prompt as a user's turn, with the chat template"},
+    {"--lens", NULL, TRACE, ON, AT(lens), 0, 0, "show what each layer would predict at each position"},
+    {"--output -o", "FILE", TRACE, STRING, AT(output), 0, 0, "write the tensors to this safetensors file"},
+    {"--against", "FILE", TRACE, STRING, AT(against), 0, 0,
+     "name the first layer that differs from this trace; MODEL may be a trace too"},
+    {"--json", NULL, BENCH | PERPLEXITY | LIST_MODELS, ON, AT(json), 0, 0, "print one JSON object a line"},
 
     {"--device", "auto|cpu|cuda|plain", LOAD, CHOICE, AT(engine.device), 0, 0,
      "auto takes a GPU if one works; plain is the slow loops of run.c"},
@@ -137,6 +142,14 @@ static const Flag flags[] = {
     {"--no-enable-prefix-caching --disable-radix-cache", NULL, TALK, ON, AT(engine.no_prefix_caching), 0, 0,
      "compute every prompt anew"},
     {"--enable-prefix-caching", NULL, TALK, OFF, AT(engine.no_prefix_caching), 0, 0, NULL},
+    {"--prefix-cache-dir", "FOLDER", TALK | LATE, STRING, AT(engine.prefix_cache_dir), 0, 0,
+     "keep cached prefixes here for the next start"},
+    {"--prefix-cache-dir-bytes", "BYTES", TALK | LATE, BYTES, AT(engine.prefix_cache_dir_bytes), 1, 1e15,
+     "the most that folder may hold (10G)"},
+    {"--steer", "FILE[:SCALE]", TALK | TRACE | LATE, STRING, AT(engine.steer), 0, 0,
+     "add the file's hidden_states.N vectors to the residual stream"},
+    {"--download-dir", "FOLDER", ALL | LATE, STRING, AT(download_dir), 0, 0,
+     "where models are kept (or set PONDER_MODELS)"},
     {"--hf-overrides --json-model-override-args", "JSON", LOAD | PULL, OBJECT, AT(overrides), 0, 0, "changes to config.json"},
     {"--model --model-path --hf-repo -hf -m", "MODEL", ALL, STRING, AT(model), 0, 0, NULL},
     {"--help -h", NULL, ALL, ON, AT(help), 0, 0, "show this"},
@@ -171,7 +184,7 @@ static const Flag flags[] = {
      "--cpu-offload-gb --mamba-ssm-cache-dtype",
      "[X]", SERVE | LATE, UNHEEDED, 0, 0, 0, NULL},
     {"--tensor-parallel-size -tp --tp --tp-size --dtype --cache-type-k -ctk --cache-type-v -ctv "
-     "--revision --seed --reasoning-config --speculative-* --download-dir",
+     "--revision --seed --reasoning-config --speculative-*",
      "[X]", SERVE, UNHEEDED, 0, 0, 0, NULL},
 };
 // clang-format on
@@ -477,7 +490,7 @@ static bool read_operand(Settings *s, int command, const char *argument, Error *
 
     if (!s->model) {
         s->model = argument;
-    } else if (command == RUN && !s->prompt) {
+    } else if (command & (RUN | TRACE) && !s->prompt) {
         s->prompt = argument;
     } else {
         return fail(error, "one argument too many: %s. See --help", argument);
@@ -516,6 +529,8 @@ static void conclude_defaults(Settings *s) {
 static void conclude_options(Settings *s) {
     if (s->overrides->child) json_write(&s->overrides_text, s->overrides, NULL);
     s->engine.hf_overrides = s->overrides_text.data;
+
+    if (s->download_dir) setenv("PONDER_MODELS", s->download_dir, true);
 
     s->server.origins = s->origins;
     if (s->server.api_key && !*s->server.api_key) s->server.api_key = NULL;
@@ -571,7 +586,7 @@ bool settings_read(Settings *s, int command, char **arguments, Error *error) {
     conclude_defaults(s);
     pasted_conclude(s);
     conclude_options(s);
-    if (!s->model && !s->help)
+    if (!s->model && !s->help && command != LIST_MODELS)
         return fail(error, "which MODEL? Give a folder, or a hub name such as Qwen/Qwen3-0.6B-FP8");
     return true;
 }

@@ -108,6 +108,7 @@ const Checkpoint *engine_checkpoint(const Engine *e) { return e->checkpoint; }
 const Tokenizer *engine_tokenizer(const Engine *e) { return e->checkpoint->tokenizer; }
 const ModelInfo *engine_model(const Engine *e) { return model_info(e->model); }
 const Markers *engine_markers(const Engine *e) { return &e->markers; }
+Shape engine_shape(const Engine *e) { return model_shape(e->model); }
 Statistics engine_statistics(Engine *e) { return inbox_statistics(&e->inbox); }
 
 Request engine_defaults(const Engine *e) {
@@ -158,6 +159,9 @@ static bool check_fields(const Engine *e, const Request *r, Error *error) {
     if (!stops_fit(&r->rules))
         return fail(error, "stop takes %d strings of %d bytes, and stop_token_ids %d ids", MAX_STOPS,
                     MAX_STOP_BYTES, MAX_STOP_IDS);
+
+    if (r->hooks.residual && engine_model(e)->is_gpu)
+        return fail(error, "hooks.residual cannot run on a GPU. Open the engine with DEVICE_CPU");
 
     for (int i = 0; i < r->sampling.n_biases; i++)
         if (!check_id(e, r->sampling.biases[i].id, "logit_bias", error)) return false;

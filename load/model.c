@@ -4,6 +4,7 @@
 
 #include "load/build.h"
 #include "load/int4.h"
+#include "load/steer.h"
 
 static Limits choose_limits(const Config *c, const Options *o, bool gpu) {
     int spans = o->max_num_seqs ? o->max_num_seqs : 64;
@@ -136,14 +137,35 @@ Model *model_open(Checkpoint *checkpoint, const Options *o, Error *error) {
     // Tensors that cannot be read are no fault of the config's, whose faults come first.
     if (checkpoint->need == HUB_EVERYTHING) checkpoint_read_tensors(checkpoint, &(Error){0});
 
+    // Steering vectors are checked first, so that a wrong file fails before a long load.
     Config config;
-    Model *m = NULL;
-    if (config_read(&config, checkpoint, error)) m = open_with_config(&config, checkpoint, *o, error);
+    Steering steering = {0};
+    bool ok = config_read(&config, checkpoint, error);
+    if (ok && o->steer) ok = steering_read(&steering, o->steer, config.n_layers, config.hidden_size, error);
+
+    Model *m = ok ? open_with_config(&config, checkpoint, *o, error) : NULL;
+    if (m) {
+        m->info.n_layers = config.n_layers;
+        m->info.hidden_size = config.hidden_size;
+    }
+    if (m && !steering_install(m, &steering, error)) {
+        model_close(m);
+        m = NULL;
+    }
+
+    steering_free(&steering);
     free(config.layers);
     return m;
 }
 
 const ModelInfo *model_info(const Model *m) { return &m->info; }
+
+Shape model_shape(const Model *m) {
+    return (Shape){.vocab_size = m->info.vocab_size,
+                   .n_layers = m->info.n_layers,
+                   .hidden_size = m->info.hidden_size,
+                   .max_context = m->info.limits.max_context};
+}
 
 void model_close(Model *m) {
     Int4 *int4 = m ? m->int4 : NULL;

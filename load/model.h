@@ -43,6 +43,7 @@ typedef struct {
     int *positions;                //          (T, top_k)
     Rows final;                    // (T, C) the last layer's normed output, kept for the MTP head
     float *rotations;              // on the host: Batch.rotations
+    Batch batch;                   // the step that is running
     float *passed;                 // on the host: (T, C) x on its way from the stage before
 } RunState;
 
@@ -70,6 +71,10 @@ struct Model {
     int first_layer;    // the number that layers[0] has in the checkpoint
     double room;        // the bytes that its device has for weights, or once they are loaded, for the cache
     char devices[160];  // in the last stage: the name of them all
+
+    // With --steer: what is added to x before each of this stage's layers, and after the last.
+    const float **steering;  // (n_layers + 1) vectors (C), of which any may be NULL; or NULL
+    Rows ones;               // (T, C)
 
     // With --quantization int4: its matrices, which the loader takes in place of the checkpoint's.
     struct Int4 *int4;

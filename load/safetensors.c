@@ -320,6 +320,18 @@ Tensors *tensors_open(const char *folder, const char *file, Error *error) {
     return NULL;
 }
 
+Tensors *tensors_open_file(const char *path, Error *error) {
+    // A name alone is in the current folder.
+    const char *name = base_name(path);
+    Path folder = {"."};
+    if (name > path) snprintf(folder.text, sizeof folder.text, "%.*s", (int)MAX(name - path - 1, 1), path);
+
+    Tensors *c = tensors_new();
+    if (open_file(c, folder.text, name, error) && tensors_sort(c, path, error)) return c;
+    tensors_close(c);
+    return NULL;
+}
+
 const Tensor *tensors_find(const Tensors *c, const char *name) {
     Tensor wanted = {.name = (char *)name};
     return bsearch(&wanted, c->tensors.items, c->tensors.count, sizeof(Tensor), by_name);

@@ -24,6 +24,7 @@ typedef struct Tensors Tensors;
 // Opens `file`, which holds tensors or is an index of such files. For NULL, model.safetensors or else its
 // index.
 Tensors *tensors_open(const char *folder, const char *file, Error *error);
+Tensors *tensors_open_file(const char *path, Error *error);      // one that is no part of a checkpoint
 const Tensor *tensors_find(const Tensors *c, const char *name);  // or NULL
 int tensors_count(const Tensors *c);
 const Tensor *tensors_at(const Tensors *c, int index);

@@ -81,8 +81,9 @@ coverage: build/coverage/ponder build/coverage/test_all build/fixtures/made
 
 # ---- Benchmarks of serving. `make bench`, against llama.cpp, is in tests/kernels.mk ----
 
-build/ponder-scripted: $(filter-out %/run.o %/load/model.o,$(OBJECTS)) build/release/main.o build/release/tests/scripted_model.o
-	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS)
+# Of two functions with one name, the first is taken.
+build/ponder-scripted: build/release/tests/scripted_model.o $(OBJECTS) build/release/main.o
+	$(CC) $(LDFLAGS) -Wl,--allow-multiple-definition -o $@ $^ $(LIBS)
 
 bench-stream: ponder build/ponder-scripted
 	$(PYTHON) tests/bench_stream.py "$$(./ponder pull '$(or $(MODEL),$(FALLBACK_MODEL))')"

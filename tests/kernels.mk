@@ -5,9 +5,9 @@
 
 .PHONY: test-kernels bench
 
-KERNEL_SOURCES := run.c load/formats.c load/simd_sets.c lib/base.c lib/packed.c lib/threads.c \
+KERNEL_SOURCES := run.c load/plain.c load/residual.c load/formats.c load/simd_sets.c lib/base.c lib/packed.c lib/threads.c \
                   tests/test_kernels.c tests/runner.c
-KERNEL_HEADERS := core.h ponder.h load/formats.h load/model.h $(wildcard lib/*.h) tests/test.h
+KERNEL_HEADERS := core.h ponder.h load/formats.h load/model.h load/plain.h $(wildcard lib/*.h) tests/test.h
 LINK_KERNELS    = $(COMPILE) -O2 -Werror -o $@ $(filter %.c %.o,$^) -lm
 
 # This machine's sets are tested in the very objects of ./ponder.

@@ -96,9 +96,6 @@ bool model_logits(float *out, Model *m, int output) {
     return false;
 }
 
-// load/build.c names this, but no model is built here.
-Backend *plain_open(void) { return NULL; }
-
 void model_close(Model *m) {
     if (!m) return;
     fprintf(stderr, "spent: in_model %lld writing %lld timing %lld model_thread %lld writes %lld\n",

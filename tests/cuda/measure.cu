@@ -61,7 +61,7 @@ static double time_graph(Launches launches) {
     int page = 0;
     Token token = {0, 0, 0, NO_SLOT};
     Span span = {0, 1, &page, NO_SLOT};
-    Batch batch = {1, 1, 0, &token, &span, NULL, NULL, NULL, NULL};
+    Batch batch = {1, 1, 0, &token, &span, NULL, NULL, NULL, NULL, NULL};
     auto pass = [](void *context) { (*(Launches *)context)(); };
 
     forget_graphs(gpu);
@@ -341,7 +341,7 @@ static void step(Model *m, std::vector<Summary> &last, int count, int past) {
     }
 
     Error error;
-    Batch batch = {n * count, n, n, tokens.data(), spans.data(), outputs.data(), NULL, NULL, NULL};
+    Batch batch = {n * count, n, n, tokens.data(), spans.data(), outputs.data(), NULL, NULL, NULL, NULL};
     if (!model_step(last.data(), m, &batch, &error)) give_up("%s", error.message);
 }
 

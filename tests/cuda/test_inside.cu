@@ -204,7 +204,7 @@ static emulator::Counts step(Gpu *g, int n_tokens, int n_spans = 1, int n_output
     int page = 0;
     for (int s = 0; s < n_spans; s++) spans[s] = {s, s + 1 < n_spans ? 1 : n_tokens - s, &page, NO_SLOT};
     for (int t = 0; t < n_tokens; t++) tokens[t] = {0, max(t + 1 - n_spans, 0), min(t, n_spans - 1), NO_SLOT};
-    Batch batch = {n_tokens, n_spans, n_outputs, tokens.data(), spans.data(), &page, NULL, NULL, NULL};
+    Batch batch = {n_tokens, n_spans, n_outputs, tokens.data(), spans.data(), &page, NULL, NULL, NULL, NULL};
     Summary summary;
     Error error;
     emulator::counts = {0, 0, 0, 0, 0, emulator::counts.allocations};

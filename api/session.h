@@ -1,0 +1,16 @@
+/* session.h: the inside of a Session, for a trace to look at. */
+#ifndef PONDER_SESSION_H
+#define PONDER_SESSION_H
+
+#include "load/checkpoint.h"
+
+struct Session {
+    Checkpoint *checkpoint;
+    Model *model;
+    int length;     // the tokens that have been through the model
+    int *pages;     // it has the whole cache to itself, so this is 0, 1, 2...
+    Token *tokens;  // (max_tokens) room for a step
+    float *logits;  // (V)
+};
+
+#endif
