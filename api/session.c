@@ -54,11 +54,12 @@ bool session_is_end(const Session *s, int id) {
     return false;
 }
 
-static bool check_ids(const Session *s, const int *ids, int count, Error *error) {
+bool session_check_ids(const Session *s, int length, const int *ids, int count, Error *error) {
     Shape shape = session_shape(s);
     if (count < 1) return fail(error, "there are no tokens to run");
-    if (count > shape.max_context - s->length)
-        return fail(error, "%d more tokens would pass the context of %d", count, shape.max_context);
+    if (count > shape.max_context - length)
+        return fail(error, "%d %stokens would pass the context of %d", count, length ? "more " : "",
+                    shape.max_context);
 
     for (int i = 0; i < count; i++)
         if (ids[i] < 0 || ids[i] >= shape.vocab_size)
@@ -76,12 +77,14 @@ static bool run_step(Session *s, const int *ids, int count, bool wants_logits, E
     s->tokens[last].save = slot;
 
     Span span = {.count = count, .pages = s->pages, .state = s->length ? slot : NO_SLOT};
+    Owner owner = {.hooks = &s->hooks};
     Batch batch = {.n_tokens = count,
                    .n_spans = 1,
                    .n_outputs = wants_logits ? 1 : 0,
                    .tokens = s->tokens,
                    .spans = &span,
-                   .outputs = &last};
+                   .outputs = &last,
+                   .owners = s->hooks.residual ? &owner : NULL};
     Summary summary;
     if (!model_step(&summary, s->model, &batch, error)) return false;
     s->length += count;
@@ -89,7 +92,7 @@ static bool run_step(Session *s, const int *ids, int count, bool wants_logits, E
 }
 
 const float *session_forward(Session *s, const int *ids, int count, Error *error) {
-    if (!check_ids(s, ids, count, error)) return NULL;
+    if (!session_check_ids(s, s->length, ids, count, error)) return NULL;
 
     // A long text takes several steps.
     int most = model_info(s->model)->limits.max_tokens;

@@ -11,6 +11,10 @@ struct Session {
     int *pages;     // it has the whole cache to itself, so this is 0, 1, 2...
     Token *tokens;  // (max_tokens) room for a step
     float *logits;  // (V)
+    Hooks hooks;    // a trace's, while it runs
 };
+
+// Could these ids follow the first `length` tokens of a text?
+bool session_check_ids(const Session *s, int length, const int *ids, int count, Error *error);
 
 #endif

@@ -1,7 +1,179 @@
-/* trace.c: `ponder trace`. */
+/* trace.c: `ponder trace`: from the flags to a trace, and on to whatever is to be done with it.
+ * trace_parts.h lists the files that do the work.
+ *
+ *   1. Two files
+ *   2. The tokens
+ *   3. A run */
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include "api/commands.h"
+#include "api/trace_parts.h"
+#include "load/gguf.h"
+
+static bool has_chat_flags(const Settings *s) { return s->system || s->chat_template || s->variables->child; }
+
+// ---- 1. Two files -----------------------------------------------------------
+
+// The only model that is one file is a GGUF.
+static bool names_a_trace(const char *model) {
+    if (folder_exists(model) || is_gguf_name(model)) return false;
+    const char *ending = strrchr(model, '.');
+    return file_exists(model) || (ending && !strcmp(ending, ".safetensors"));
+}
+
+static bool has_model_flags(const Options *o) {
+    return o->device || o->threads || o->quantization || o->dummy_weights || o->max_model_len ||
+           o->max_num_batched_tokens || o->cache_bytes || o->gpu_memory_utilization ||
+           o->pipeline_parallel_size || o->fp8_cache || o->fp8_prompts || o->enforce_eager || o->steer ||
+           o->hf_overrides;
+}
+
+static bool compare_files(const Settings *s, Error *error) {
+    bool wants_a_run =
+        s->prompt || s->lens || s->output || s->as_chat || has_chat_flags(s) || has_model_flags(&s->engine);
+    if (wants_a_run || !s->against)
+        return fail(error,
+                    "%s is taken for a trace, which goes with --against FILE and nothing else. A model is a "
+                    "folder, a .gguf file or a hub name",
+                    s->model);
+
+    Tensors *a = tensors_open_file(s->model, error);
+    Tensors *b = a ? tensors_open_file(s->against, error) : NULL;
+    bool ok = b && trace_compare(a, b, error);
+    tensors_close(a);
+    tensors_close(b);
+    return ok;
+}
+
+// ---- 2. The tokens ----------------------------------------------------------
+
+// It may be left empty.
+static bool read_prompt(Text *prompt, const Settings *s, Error *error) {
+    bool is_piped = s->prompt ? !strcmp(s->prompt, "-") : !isatty(STDIN_FILENO);
+    if (!is_piped) {
+        text_put(prompt, s->prompt ? s->prompt : "");
+    } else if (!read_stdin(prompt, error)) {
+        return false;
+    }
+
+    // The line ending that a pipe brings is no part of a message.
+    if (is_piped && s->as_chat)
+        while (prompt->length > 1 && strchr("\r\n", prompt->data[prompt->length - 1])) prompt->length--;
+    return check_utf8(text_slice(prompt), "the prompt", error);
+}
+
+// With no prompt, the tokens are those of the other trace.
+static bool borrow_ids(Tokens *ids, const Settings *s, const Tensors *other, Error *error) {
+    if (s->prompt) return fail(error, "the prompt is empty");
+    if (!other || s->as_chat) return fail(error, "give a prompt after MODEL, or on standard input");
+    if (trace_read_ids(ids, other, error)) return true;
+    return fail(error, "there is no prompt, and %s cannot give one: %s", s->against, error->message);
+}
+
+static void add_message(cJSON *messages, const char *role, Slice content) {
+    cJSON *message = json_add_object(messages);
+    json_set(message, "role", cJSON_CreateString(role));
+    json_set(message, "content", json_from_bytes(content));
+}
+
+static bool encode_as_chat(Tokens *ids, const Settings *s, const Session *session, Slice prompt,
+                           Error *error) {
+    Chat *chat = chat_open(session->checkpoint, s->chat_template, s->variables, error);
+    if (!chat) return false;
+
+    cJSON *messages = cJSON_CreateArray();
+    if (s->system) add_message(messages, "system", slice_of(s->system));
+    add_message(messages, "user", prompt);
+
+    Conversation conversation = {.messages = messages, .effort = EFFORT_UNSAID, .generation_prompt = true};
+    Problem problem = {0};
+    bool ok = chat_encode(ids, chat, &conversation, &problem);
+    if (!ok) *error = problem.error;
+
+    cJSON_Delete(messages);
+    chat_close(chat);
+    return ok;
+}
+
+static bool encode_prompt(Tokens *ids, const Settings *s, const Session *session, Slice prompt,
+                          Error *error) {
+    if (s->as_chat) return encode_as_chat(ids, s, session, prompt, error);
+    return tokenizer_encode(ids, session_tokenizer(session), prompt, true, error);
+}
+
+// ---- 3. A run ---------------------------------------------------------------
+
+static bool is_same_file(const char *a, const char *b) {
+    struct stat first, second;
+    if (stat(a, &first) != 0 || stat(b, &second) != 0) return false;
+    return first.st_dev == second.st_dev && first.st_ino == second.st_ino;
+}
+
+static bool check_flags(const Settings *s, Error *error) {
+    if (s->engine.device == DEVICE_CUDA)
+        return fail(error,
+                    "a trace cannot look inside a GPU. Leave out --device cuda, and it runs on the CPU");
+    if (has_chat_flags(s) && !s->as_chat)
+        return fail(error, "--system, --chat-template and the template's variables need --chat");
+    if (s->system && !check_utf8(slice_of(s->system), "the system prompt", error)) return false;
+
+    if (s->output && s->against && is_same_file(s->output, s->against))
+        return fail(error, "--output would replace the trace that --against names");
+    return !s->output || trace_check_output(s->output, error);
+}
+
+static bool compare_with(const Trace *trace, const Tensors *other, Error *error) {
+    Tensors *own = trace_as_tensors(trace, error);
+    bool ok = own && trace_compare(own, other, error);
+    tensors_close(own);
+    return ok;
+}
+
+static bool trace_ids(const Settings *s, Session *session, const Tokens *ids, const Tensors *other,
+                      Error *error) {
+    TraceExtent extent = s->output || other ? WHOLE_TRACE : BRIEF_TRACE;
+    Trace *trace = trace_record(session, ids->items, ids->count, extent, error);
+    if (!trace) return false;
+
+    // The file comes first, so that a reader who closes the pipe early does not lose it.
+    bool ok = !s->output || trace_write(trace, s->output, error);
+    if (ok && !other) trace_show(trace, session);
+    if (ok && s->lens) trace_show_lens(trace, session);
+    if (ok && other) ok = compare_with(trace, other, error);
+    trace_close(trace);
+    return ok;
+}
+
+// All that can be checked without the model is, so that a mistake fails before a download or a long load.
+static bool trace_prompt(const Settings *s, Slice prompt, const Tensors *other, Error *error) {
+    Options options = s->engine;
+    if (options.device == DEVICE_AUTO) options.device = DEVICE_CPU;
+
+    Tokens ids = {0};
+    bool ok = prompt.length || borrow_ids(&ids, s, other, error);
+    Session *session = ok ? session_open(s->model, &options, error) : NULL;
+    ok = session != NULL;
+    if (ok && prompt.length) ok = encode_prompt(&ids, s, session, prompt, error);
+    if (ok) ok = trace_ids(s, session, &ids, other, error);
+
+    session_close(session);
+    free(ids.items);
+    return ok;
+}
 
 bool command_trace(Settings *s, Error *error) {
-    (void)s;
-    return fail(error, "trace is not built yet");
+    if (names_a_trace(s->model)) return compare_files(s, error);
+    if (!check_flags(s, error)) return false;
+
+    Tensors *other = s->against ? tensors_open_file(s->against, error) : NULL;
+    if (s->against && !other) return false;
+
+    Text prompt = {0};
+    bool ok = read_prompt(&prompt, s, error);
+    if (ok) ok = trace_prompt(s, text_slice(&prompt), other, error);
+    text_free(&prompt);
+    tensors_close(other);
+    return ok;
 }
