@@ -9,7 +9,9 @@
  *   measure.c    `bench` and `perplexity`, with roofline.c for the machine's limits
  *   divergence.c `perplexity --against`
  *   trace.c      `trace`
- *   shelf.c      `list` and `rm` */
+ *   shelf.c      `list` and `rm`
+ *   help.c       --help and `manual`, from the tables of commands and flags
+ *   completions.c `completions`, from the same */
 #ifndef PONDER_COMMANDS_H
 #define PONDER_COMMANDS_H
 
@@ -30,9 +32,13 @@ enum {
     TRACE = 1 << 8,
     LIST_MODELS = 1 << 9,
     REMOVE = 1 << 10,
+    COMPLETIONS = 1 << 11,
+    MANUAL = 1 << 12,
 };
 
 typedef enum { SUITE_MODEL, SUITE_STREAM, SUITE_TOKENIZER } Suite;
+
+typedef struct Command Command;
 
 typedef struct {
     const char *model, *prompt;
@@ -53,6 +59,7 @@ typedef struct {
     // serve
     ServerOptions server;
     cJSON *origins;  // that CORS allows
+    Text api_key;    // what server.api_key points to
     bool log_requests, no_log;
     int log_requests_level;
 
@@ -72,12 +79,40 @@ typedef struct {
     Suite suite;
     int prompt_tokens, decode_tokens, streams, depth, window;
     const char *against;
+
+    // completions and manual
+    const char *shell;
+    const Command *commands;  // main.c's table
 } Settings;
+
+typedef bool CommandFunction(Settings *s, Error *error);
+
+struct Command {  // the table of them ends with a row of zeros
+    const char *name, *arguments;
+    int bit;  // by which the flags know it
+    CommandFunction *run;
+    const char *purpose;
+};
+
+typedef struct {        // a flag, as users are told of it
+    const char *topic;  // the heading that it stands under
+    char name[64];
+    const char *other_names;  // with spaces between, or ""
+    const char *short_name;   // the one of those that has a single letter, or NULL
+    const char *value;        // a word such as N or FILE, or choices as a|b|c. NULL if it takes none
+    const char *help;
+    int commands;
+} ShownFlag;
 
 // flags.c
 bool settings_read(Settings *s, int command, char **arguments, Error *error);
 void settings_free(Settings *s);  // with the model, if one was loaded
-void print_flags(int command);
+// Steps through the flags that any of these commands has. `flag` and `place` start as zeros.
+bool next_shown_flag(ShownFlag *flag, int *place, int commands);
+
+// help.c
+void print_commands(FILE *file, const Command *commands);
+void print_help(const Command *c);
 
 // pasted.c
 typedef enum { HONOURED, NOT_HONOURED, BAD_VALUE } Translation;
@@ -96,9 +131,8 @@ bool check_utf8(Slice bytes, const char *what, Error *error);
 void console_show(FILE *file, Slice text, bool dim);
 void show_error(const Error *error);
 
-typedef bool CommandFunction(Settings *s, Error *error);
 CommandFunction command_serve, command_pull, command_run, command_chat;
 CommandFunction command_tokenize, command_template, command_bench, command_perplexity;
-CommandFunction command_trace, command_list, command_rm;
+CommandFunction command_trace, command_list, command_rm, command_completions, command_manual;
 
 #endif

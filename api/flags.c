@@ -1,4 +1,4 @@
-/* flags.c: the command line's flags, as one table that both the parser and --help read.
+/* flags.c: the command line's flags, as one table that the parser, the help and the completions read.
  *
  * The names are vLLM's. SGLang's and llama.cpp's for the same things work too, so that a launch line from a
  * model card can be pasted as it is.
@@ -32,6 +32,7 @@ typedef enum {
     PASTED,    // another engine's, whose value pasted.c translates
     NEEDLESS,  // accepted, since ponder does that anyway or it changes nothing
     UNHEEDED,  // accepted, with a warning
+    HEADING,   // no flag, but the topic of the rows that follow
 } FlagKind;
 
 typedef struct {
@@ -48,10 +49,12 @@ typedef struct {
 // meaning.
 enum { LATE = 1 << 16, ALL = LATE - 1 };
 enum { TALK = SERVE | CHAT | RUN, LOAD = TALK | BENCH | PERPLEXITY | TRACE };
+enum { WITH_MODEL = LOAD | PULL | REMOVE | TOKENIZE | TEMPLATE };
 #define AT(member) offsetof(Settings, member)
 
 // clang-format off
 static const Flag flags[] = {
+    {"", NULL, ALL, HEADING, 0, 0, 0, "The server"},
     {"--host", "HOST", SERVE, STRING, AT(server.host), 0, 0, "the address to listen on (127.0.0.1)"},
     {"--port", "N", SERVE, INTEGER, AT(server.port), 0, 65535, "the port (8000); 0 takes a free one"},
     {"--api-key", "KEY", SERVE, STRING, AT(server.api_key), 0, 0, "require this key (or set PONDER_API_KEY)"},
@@ -71,8 +74,15 @@ static const Flag flags[] = {
     {"--log-requests-level", "0-3", SERVE, INTEGER, AT(log_requests_level), 0, 3, "2 cuts them short (default), 3 not"},
     {"--disable-log-requests", NULL, SERVE, ON, AT(no_log), 0, 0, "log nothing for a request"},
 
+    {"", NULL, ALL, HEADING, 0, 0, 0, "The prompt"},
     {"--system", "TEXT", CHAT | RUN | TRACE, STRING, AT(system), 0, 0, "a system prompt"},
     {"--raw", NULL, RUN, ON, AT(raw), 0, 0, "continue the prompt as it is, with no chat template"},
+    {"--chat-template --chat-template-file", "FILE", TALK | TEMPLATE | TRACE, STRING, AT(chat_template), 0, 0,
+     "a Jinja template in place of the model's"},
+    {"--default-chat-template-kwargs --chat-template-kwargs", "JSON", TALK | TEMPLATE | TRACE, OBJECT, AT(variables), 0, 0,
+     "variables for the template"},
+
+    {"", NULL, ALL, HEADING, 0, 0, 0, "The reply"},
     {"--max-tokens", "N", TALK, FIELD, 0, 0, 0, "the limit of a reply that sets none, thinking included"},
     {"--n-predict --predict -n", "N", TALK, FIELD, 0, 0, 0, NULL},
     {"--temperature --temp", "X", TALK, FIELD, 0, 0, 0, "0 is greedy. These default to the model's advice"},
@@ -84,6 +94,11 @@ static const Flag flags[] = {
     {"--frequency-penalty", "X", TALK, FIELD, 0, 0, 0, "the same, for each of its uses"},
     {"--seed", "N", CHAT | RUN, FIELD, 0, 0, 0, "the same seed gives the same reply"},
     {"--stop", "TEXT", CHAT | RUN, FIELD, 0, 0, 0, "end the answer at this text; may be repeated"},
+    {"--generation-config", "auto|vllm", TALK, LAST, AT(neutral_sampling), 0, 0, "vllm ignores the model's advice"},
+    {"--sampling-defaults", "model|openai", SERVE, LAST, AT(neutral_sampling), 0, 0, NULL},
+    {"--override-generation-config", "JSON", SERVE, OBJECT, AT(fields), 0, 0, "defaults for any request fields"},
+
+    {"", NULL, ALL, HEADING, 0, 0, 0, "Thinking"},
     {"--thinking-budget --reasoning-budget", "N", TALK, FIELD, 0, 0, 0, "end the thinking after N tokens"},
     {"--reasoning-budget-message", "TEXT", TALK, FIELD, 0, 0, 0, "the last words of a thought that is ended so"},
     {"--reserve-answer-tokens", "N", TALK, FIELD, 0, 0, 0, "end the thinking while N of the reply's tokens remain"},
@@ -92,14 +107,8 @@ static const Flag flags[] = {
     {"--tool-call-parser", "[X]", SERVE, NOTED, AT(expects_calls), 0, 0, NULL},
     {"--reasoning", "on|off|auto", TALK, FIELD, 0, 0, 0, NULL},
     {"--reasoning-format", "FORMAT", SERVE, FIELD, 0, 0, 0, NULL},
-    {"--generation-config", "auto|vllm", TALK, LAST, AT(neutral_sampling), 0, 0, "vllm ignores the model's advice"},
-    {"--sampling-defaults", "model|openai", SERVE, LAST, AT(neutral_sampling), 0, 0, NULL},
-    {"--override-generation-config", "JSON", SERVE, OBJECT, AT(fields), 0, 0, "defaults for any request fields"},
-    {"--chat-template --chat-template-file", "FILE", TALK | TEMPLATE | TRACE, STRING, AT(chat_template), 0, 0,
-     "a Jinja template in place of the model's"},
-    {"--default-chat-template-kwargs --chat-template-kwargs", "JSON", TALK | TEMPLATE | TRACE, OBJECT, AT(variables), 0, 0,
-     "variables for the template"},
 
+    {"", NULL, ALL, HEADING, 0, 0, 0, "Inspecting and measuring"},
     {"--pieces", NULL, TOKENIZE, ON, AT(pieces), 0, 0, "print each token's text, not its id"},
     {"--decode", NULL, TOKENIZE, ON, AT(decode), 0, 0, "the reverse: a JSON array of ids to text"},
     {"--suite", "model|stream|tokenizer", BENCH, CHOICE, AT(suite), 0, 0, "what to time; tokenizer reads stdin"},
@@ -108,7 +117,7 @@ static const Flag flags[] = {
     {"--streams", "N", BENCH, INTEGER, AT(streams), 0, 256, "also decode N sequences at once (8)"},
     {"--depth", "N", BENCH, INTEGER, AT(depth), 0, 1 << 20, "tokens already there when decoding starts (0)"},
     {"--window", "N", PERPLEXITY, INTEGER, AT(window), 2, 1 << 20, "tokens scored together (1024)"},
-    {"--against", "OTHER", PERPLEXITY | LATE, STRING, AT(against), 0, 0,
+    {"--against", "MODEL", PERPLEXITY | LATE, STRING, AT(against), 0, 0,
      "give the KL divergence from this model, as it is stored"},
     {"--chat", NULL, TRACE, ON, AT(as_chat), 0, 0, "write the prompt as a user's turn, with the chat template"},
     {"--lens", NULL, TRACE, ON, AT(lens), 0, 0, "show what each layer would predict at each position"},
@@ -117,20 +126,38 @@ static const Flag flags[] = {
      "name the first layer that differs from this trace; MODEL may be a trace too"},
     {"--json", NULL, BENCH | PERPLEXITY | LIST_MODELS, ON, AT(json), 0, 0, "print one JSON object a line"},
 
-    {"--device", "auto|cpu|cuda|plain", LOAD, CHOICE, AT(engine.device), 0, 0,
-     "auto takes a GPU if one works; plain is the slow loops of run.c"},
-    {"--threads -t", "N", LOAD, INTEGER, AT(engine.threads), -1, 1024, "CPU threads (the cores available)"},
+    {"", NULL, ALL, HEADING, 0, 0, 0, "The model"},
+    {"--download-dir", "FOLDER", WITH_MODEL | LIST_MODELS | LATE, STRING, AT(download_dir), 0, 0,
+     "where models are kept (or set PONDER_MODELS)"},
     {"--quantization -q", "none|fp8|int8|int4", LOAD, CHOICE, AT(engine.quantization), 0, 0,
      "convert the weights at load"},
-    {"--speculate", "none|ngram|mtp|auto", TALK, CHOICE, AT(engine.speculate), 0, 0,
-     "guess ahead; on a CPU replies stay the same (auto)"},
-    {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "the most guesses a step (15; mtp 3)"},
     {"--load-format", "auto|safetensors|dummy", LOAD, LAST, AT(engine.dummy_weights), 0, 0, "dummy makes random weights"},
     {"--max-model-len --context-length --ctx-size -c", "N", LOAD, INTEGER, AT(engine.max_model_len), -1, 1 << 24,
      "the longest prompt plus reply (the model's)"},
+    {"--hf-overrides --json-model-override-args", "JSON", LOAD | PULL, OBJECT, AT(overrides), 0, 0, "changes to config.json"},
+    {"--steer", "FILE[:SCALE]", TALK | TRACE | LATE, STRING, AT(engine.steer), 0, 0,
+     "add the file's hidden_states.N vectors to the residual stream"},
+    {"--model --model-path --hf-repo -hf -m", "MODEL", WITH_MODEL, STRING, AT(model), 0, 0, NULL},
+
+    {"", NULL, ALL, HEADING, 0, 0, 0, "Speed and memory"},
+    {"--device", "auto|cpu|cuda|plain", LOAD, CHOICE, AT(engine.device), 0, 0,
+     "auto takes a GPU if one works; plain is the slow loops of run.c"},
+    {"--threads -t", "N", LOAD, INTEGER, AT(engine.threads), -1, 1024, "CPU threads (the cores available)"},
+    {"--speculate", "none|ngram|mtp|auto", TALK, CHOICE, AT(engine.speculate), 0, 0,
+     "guess ahead; on a CPU replies stay the same (auto)"},
+    {"--num-speculative-tokens", "N", TALK, INTEGER, AT(engine.max_drafts), 1, 15, "the most guesses a step (15; mtp 3)"},
     {"--max-num-batched-tokens --chunked-prefill-size --batch-size -b", "N", LOAD, INTEGER,
      AT(engine.max_num_batched_tokens), -1, 1 << 20, "tokens in a step (512; GPU 2048)"},
     {"--kv-cache-memory-bytes", "BYTES", LOAD, BYTES, AT(engine.cache_bytes), 1, 1e15, "the size of the cache"},
+    {"--no-enable-prefix-caching --disable-radix-cache", NULL, TALK, ON, AT(engine.no_prefix_caching), 0, 0,
+     "compute every prompt anew"},
+    {"--enable-prefix-caching", NULL, TALK, OFF, AT(engine.no_prefix_caching), 0, 0, NULL},
+    {"--prefix-cache-dir", "FOLDER", TALK | LATE, STRING, AT(engine.prefix_cache_dir), 0, 0,
+     "keep cached prefixes here for the next start"},
+    {"--prefix-cache-dir-bytes", "BYTES", TALK | LATE, BYTES, AT(engine.prefix_cache_dir_bytes), 1, 1e15,
+     "the most that folder may hold (10G)"},
+
+    {"", NULL, ALL, HEADING, 0, 0, 0, "On a GPU"},
     {"--gpu-memory-utilization --mem-fraction-static", "X", LOAD, NUMBER, AT(engine.gpu_memory_utilization), 0.01, 1,
      "the share of a GPU's memory to use (0.9)"},
     {"--pipeline-parallel-size -pp --pp-size", "N", LOAD | LATE, INTEGER, AT(engine.pipeline_parallel_size), -1, 64,
@@ -139,19 +166,8 @@ static const Flag flags[] = {
     {"--fp8-prompts", NULL, LOAD | LATE, ON, AT(engine.fp8_prompts), 0, 0,
      "round long prompts' activations to FP8, on sm_89 and sm_120"},
     {"--enforce-eager --disable-cuda-graph", NULL, LOAD | LATE, ON, AT(engine.enforce_eager), 0, 0, "use no CUDA graphs"},
-    {"--no-enable-prefix-caching --disable-radix-cache", NULL, TALK, ON, AT(engine.no_prefix_caching), 0, 0,
-     "compute every prompt anew"},
-    {"--enable-prefix-caching", NULL, TALK, OFF, AT(engine.no_prefix_caching), 0, 0, NULL},
-    {"--prefix-cache-dir", "FOLDER", TALK | LATE, STRING, AT(engine.prefix_cache_dir), 0, 0,
-     "keep cached prefixes here for the next start"},
-    {"--prefix-cache-dir-bytes", "BYTES", TALK | LATE, BYTES, AT(engine.prefix_cache_dir_bytes), 1, 1e15,
-     "the most that folder may hold (10G)"},
-    {"--steer", "FILE[:SCALE]", TALK | TRACE | LATE, STRING, AT(engine.steer), 0, 0,
-     "add the file's hidden_states.N vectors to the residual stream"},
-    {"--download-dir", "FOLDER", ALL | LATE, STRING, AT(download_dir), 0, 0,
-     "where models are kept (or set PONDER_MODELS)"},
-    {"--hf-overrides --json-model-override-args", "JSON", LOAD | PULL, OBJECT, AT(overrides), 0, 0, "changes to config.json"},
-    {"--model --model-path --hf-repo -hf -m", "MODEL", ALL, STRING, AT(model), 0, 0, NULL},
+
+    {"", NULL, ALL, HEADING, 0, 0, 0, "Help"},
     {"--help -h", NULL, ALL, ON, AT(help), 0, 0, "show this"},
 
     {"--rope-scaling", "X", LOAD | LATE, PASTED, 0, 0, 0, NULL},
@@ -238,13 +254,25 @@ static const Flag *find_flag(int command, const char *name) {
     return n_begun[age] == 1 ? begun[age] : NULL;
 }
 
-void print_flags(int command) {
-    enum { HELP_COLUMN = 40 };
-    for (const Flag *flag = flags; flag < flags + COUNT(flags); flag++) {
-        if (!(flag->commands & command) || !flag->help) continue;
-        int width = printf("  %.*s %s", first_name_length(flag), flag->names, flag->value ? flag->value : "");
-        printf("%*s%s\n", MAX(HELP_COLUMN - width, 1), "", flag->help);
+bool next_shown_flag(ShownFlag *shown, int *place, int commands) {
+    while (*place < (int)COUNT(flags)) {
+        const Flag *flag = &flags[*place];
+        ++*place;
+        if (flag->kind == HEADING) {
+            shown->topic = flag->help;
+        } else if (flag->commands & commands && flag->help) {
+            const char *rest = flag->names + first_name_length(flag);
+            snprintf(shown->name, sizeof shown->name, "%.*s", first_name_length(flag), flag->names);
+            shown->other_names = rest + strspn(rest, " ");
+            const char *last_name = strrchr(rest, ' ');
+            shown->short_name = last_name && strlen(last_name + 1) == 2 ? last_name + 1 : NULL;
+            shown->value = flag->value;
+            shown->help = flag->help;
+            shown->commands = flag->commands & ALL;
+            return true;
+        }
     }
+    return false;
 }
 
 // ---- 3. Reading its value ---------------------------------------------------
@@ -420,6 +448,7 @@ static bool set_flag(Settings *s, const Flag *flag, char *keys, const char *text
     case FIELD: return set_field(s, flag, text, error);
     case PASTED:
     case NEEDLESS:
+    case HEADING:
     case UNHEEDED: break;
     }
     return true;
@@ -488,8 +517,10 @@ static bool read_operand(Settings *s, int command, const char *argument, Error *
     // vLLM takes several served names. Here any name is answered, so those after the first are skipped.
     if (command == SERVE && s->model && s->service.name) return true;
 
-    if (!s->model) {
+    if (command & WITH_MODEL && !s->model) {
         s->model = argument;
+    } else if (command == COMPLETIONS && !s->shell) {
+        s->shell = argument;
     } else if (command & (RUN | TRACE) && !s->prompt) {
         s->prompt = argument;
     } else {
@@ -533,7 +564,6 @@ static void conclude_options(Settings *s) {
     if (s->download_dir) setenv("PONDER_MODELS", s->download_dir, true);
 
     s->server.origins = s->origins;
-    if (s->server.api_key && !*s->server.api_key) s->server.api_key = NULL;
 
     s->service.defaults = s->fields;
     s->service.root = s->model;
@@ -545,12 +575,34 @@ static void conclude_options(Settings *s) {
     }
 }
 
+// A key that was read from a file ends with a line end, which no header can hold. And an empty one is more
+// often a secret that failed to arrive than a wish for an open server.
+static bool conclude_api_key(Settings *s, Error *error) {
+    const char *source = "--api-key";
+    const char *given = s->server.api_key;
+    if (!given) {
+        source = getenv("PONDER_API_KEY") ? "PONDER_API_KEY" : "VLLM_API_KEY";
+        given = getenv(source);
+    }
+    if (!given) return true;
+
+    static const char white[] = " \t\r\n";
+    if (starts_with(given, "\xef\xbb\xbf")) given += 3;  // a byte-order mark
+    Text *key = &s->api_key;
+    text_put(key, given + strspn(given, white));
+    while (key->length && strchr(white, key->data[key->length - 1])) text_truncate(key, key->length - 1);
+
+    if (!key->length)
+        return fail(error, "%s is empty. Give it a key, or leave it unset to need none", source);
+    if (strpbrk(key->data, "\r\n"))
+        return fail(error, "%s has several lines, which no client can send", source);
+    s->server.api_key = key->data;
+    return true;
+}
+
 static Settings default_settings(void) {
-    const char *api_key = getenv("PONDER_API_KEY");
-    if (!api_key) api_key = getenv("VLLM_API_KEY");
     return (Settings){
-        .server =
-            {.host = "127.0.0.1", .port = 8000, .api_key = api_key, .timeout = 60, .max_connections = 2048},
+        .server = {.host = "127.0.0.1", .port = 8000, .timeout = 60, .max_connections = 2048},
         .service.keep_alive = 15,
         .log_requests_level = 2,
         .prompt_tokens = 512,
@@ -586,7 +638,10 @@ bool settings_read(Settings *s, int command, char **arguments, Error *error) {
     conclude_defaults(s);
     pasted_conclude(s);
     conclude_options(s);
-    if (!s->model && !s->help && command != LIST_MODELS)
+    if (s->help) return true;
+
+    if (command == SERVE && !conclude_api_key(s, error)) return false;
+    if (command & WITH_MODEL && !s->model)
         return fail(error, "which MODEL? Give a folder, or a hub name such as Qwen/Qwen3-0.6B-FP8");
     return true;
 }
@@ -600,4 +655,5 @@ void settings_free(Settings *s) {
     cJSON_Delete(s->overrides);
     cJSON_Delete(s->origins);
     text_free(&s->overrides_text);
+    text_free(&s->api_key);
 }

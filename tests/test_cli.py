@@ -277,3 +277,29 @@ def test_bench_prints_its_rows(models):
         (s, n) for s in stops for n in (8192, 32768, 2**20)
     ]
     assert rows("--suite", "tokenizer", stdin="Two plus two")[0]["tokens"] == 3
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables", "cause"),
+    [
+        ([], {"PONDER_API_KEY": ""}, "PONDER_API_KEY is empty"),
+        ([], {"VLLM_API_KEY": "\n"}, "VLLM_API_KEY is empty"),
+        (["--api-key", ""], {}, "--api-key must not be empty"),
+        (["--api-key", " \r\n"], {}, "--api-key is empty"),
+        (["--api-key", "one\ntwo"], {}, "--api-key has several lines"),
+    ],
+)
+def test_a_key_that_no_client_could_send_is_refused(models, flags, variables, cause):
+    command = [PONDER, "serve", models / "mimic", "--port", "0", *flags]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 2 and cause in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [([], {"PONDER_API_KEY": "\ufeffsesame\r\n"}), (["--api-key", "sesame\n"], {"PONDER_API_KEY": ""})],
+)
+def test_a_key_from_a_file_loses_its_line_end(models, flags, variables):
+    with Server(models / "mimic", *flags, env=os.environ | variables) as server:
+        assert server.request("/v1/models", Authorization="Bearer sesame")[0] == 200
+        assert server.request("/v1/models")[0] == 401
