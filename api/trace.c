@@ -146,14 +146,20 @@ static bool trace_ids(const Settings *s, Session *session, const Tokens *ids, co
     return ok;
 }
 
-// All that can be checked without the model is, so that a mistake fails before a download or a long load.
-static bool trace_prompt(const Settings *s, Slice prompt, const Tensors *other, Error *error) {
+static Session *open_on_cpu(const Settings *s, Error *error) {
+    // One instruction set rounds a product's inputs to BF16, which a comparison would take for a fault.
+    if (!environment_or("PONDER_SIMD", NULL)) setenv("PONDER_SIMD", "exact", true);
+
     Options options = s->engine;
     if (options.device == DEVICE_AUTO) options.device = DEVICE_CPU;
+    return session_open(s->model, &options, error);
+}
 
+// All that can be checked without the model is, so that a mistake fails before a download or a long load.
+static bool trace_prompt(const Settings *s, Slice prompt, const Tensors *other, Error *error) {
     Tokens ids = {0};
     bool ok = prompt.length || borrow_ids(&ids, s, other, error);
-    Session *session = ok ? session_open(s->model, &options, error) : NULL;
+    Session *session = ok ? open_on_cpu(s, error) : NULL;
     ok = session != NULL;
     if (ok && prompt.length) ok = encode_prompt(&ids, s, session, prompt, error);
     if (ok) ok = trace_ids(s, session, &ids, other, error);

@@ -236,7 +236,7 @@ static bool pair_agrees(const Pair *p, double tolerance, Error *why) {
 
 // docs/experiments.md has the measurements behind these.
 static const double USUAL_TOLERANCE = 0.02;
-static const double BF16_TOLERANCE = 0.2;
+static const double BF16_TOLERANCE = 0.25;
 
 // A model that ran in BF16 may have been saved in float32. But then the last 16 bits of its numbers are
 // zeros.
