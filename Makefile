@@ -3,8 +3,10 @@
 # make test-all   those, and the heavy ones: emulated CUDA, every CUDA target, a browser, qemu, ThreadSanitizer
 # make test-real  the real thinking model, end to end (downloads 6 GB)
 # make            build ./ponder, and install nothing (ARCH=... for one kind of CPU alone)
-# Also: install (PREFIX=...), dist, lint, format, coverage, mutants, fuzz, bench, test-agents, emulated, gpu-kit,
-# gpu-check, clean
+# Also: library, install (PREFIX=...), dist, lint, format, coverage, mutants, fuzz, bench, test-agents, emulated,
+# gpu-kit, gpu-check, clean
+#
+# This file keeps to what GNU make 3.81 knows, since that is the make of macOS.
 
 ARCH     ?= native
 CFLAGS   ?= -O3 -g
@@ -15,12 +17,21 @@ WARNINGS := -Wall -Wextra -Wshadow
 # No fused multiply-add but those written out: a row's bits must not depend on the loop that computed it.
 COMPILE   = $(CC) -std=c11 -D_GNU_SOURCE -I. -pthread -march=$(ARCH) -ffp-contract=off -fno-math-errno \
             -fvisibility=hidden $(WARNINGS) $(CPPFLAGS)
-LIBS     := -pthread -lcjson -lpcre2-8 -lutf8proc -lm
+NEEDED   := -pthread -lcjson -lpcre2-8 -lutf8proc -lm
 VERSION  := $(shell sed -n 's/.*PONDER_VERSION "\(.*\)"/\1/p' ponder.h)
+TARGET   := $(shell $(CC) -dumpmachine)
+MACOS    := $(findstring -apple-,$(TARGET))
+
+# Apple's compiler does not look where Homebrew puts things. scripts/setup.sh reads these two as well.
+HOMEBREW := $(if $(MACOS),$(shell brew --prefix 2> /dev/null))
+ifneq ($(HOMEBREW),)
+export CPPFLAGS += -I$(HOMEBREW)/include
+export LDFLAGS  += -L$(HOMEBREW)/lib
+endif
 
 # `ponder chat` edits its lines with libedit, if that is here. `make LIBEDIT=` builds without it.
 LIBEDIT  := $(shell $(CC) $(CPPFLAGS) -E -include editline/readline.h -x c /dev/null > /dev/null 2>&1 && echo -ledit)
-LIBS     += $(LIBEDIT)
+LIBS     := $(NEEDED) $(LIBEDIT)
 COMPILE  += $(if $(LIBEDIT),-DHAS_LIBEDIT)
 
 DEFAULT_MODEL  := Qwen/Qwen3-0.6B-FP8
@@ -28,7 +39,7 @@ FALLBACK_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 SOURCES := $(filter-out main.c test_all.c,$(wildcard *.c load/*.c api/*.c lib/*.c))
 OBJECTS := $(SOURCES:%.c=build/release/%.o)
-.PHONY: run install dist clean FORCE
+.PHONY: run library missing-headers install dist clean FORCE
 .DEFAULT_GOAL := ponder
 .DELETE_ON_ERROR:
 MAKEFLAGS += --no-print-directory
@@ -37,7 +48,7 @@ MAKEFLAGS += --no-print-directory
 # Unless ARCH is given, ./ponder runs on any CPU of its architecture. cpu.c is compiled once for each set, and all
 # else for the oldest. load/simd_sets.c chooses a set at the start, and must ask the CPU for all that these allow.
 
-MACHINE := $(firstword $(subst -, ,$(shell $(CC) -dumpmachine)))
+MACHINE := $(patsubst arm64,aarch64,$(firstword $(subst -, ,$(TARGET))))
 OLDEST_x86_64  := x86-64
 OLDEST_aarch64 := armv8-a
 SETS_x86_64    := plain avx2 avx2-amd avx-vnni avx512 avx512-vnni avx512-bf16
@@ -60,12 +71,14 @@ compile_for      = $(COMPILE) $(FOR_$(1)) -Dcpu_kernels=cpu_$(subst -,_,$(1))
 # With -g1 a debugger knows lines but not variables, whose tracking would double the time.
 $(SETS_$(MACHINE):%=build/release/cpu-%.o): build/release/cpu-%.o: cpu.c build/choice
 	@mkdir -p $(@D)
-	$(call compile_for,$*) $(CFLAGS) -g1 -MMD -c -o $@ $<
+	$(call compile_for,$*) -fPIC $(CFLAGS) -g1 -MMD -c -o $@ $<
 
 SETS := $(if $(filter file,$(origin ARCH)),$(SETS_$(MACHINE)))
 ifneq ($(SETS),)
 OBJECTS := $(SETS:%=build/release/cpu-%.o) $(filter-out %/cpu.o,$(OBJECTS))
-build/release/%.o: private ARCH := $(OLDEST_$(MACHINE)) -DEVERY_SIMD_SET
+build/release/%.o: ARCH := $(OLDEST_$(MACHINE)) -DEVERY_SIMD_SET
+# This would else inherit that from whichever object asked for it first.
+build/choice: ARCH := $(ARCH)
 endif
 
 # ---- The program ----
@@ -82,12 +95,14 @@ build/$(1)/api/page.o: api/page.html
 build/$(1)/ponder: $(SOURCES:%.c=build/$(1)/%.o) build/$(1)/main.o
 	$$(CC) $(2) $$(LDFLAGS) -o $$@ $$^ $$(LIBS)
 endef
-$(eval $(call variant,release,$$(CFLAGS)))
+
+# The program and the libraries share their objects. With names hidden, -fPIC costs no instruction in the kernels.
+$(eval $(call variant,release,-fPIC $$(CFLAGS)))
 
 # This file changes when the compiler or the CPU does, and so everything is built again.
 build/choice: FORCE
 	@mkdir -p $(@D)
-	@{ echo $(SETS); $(COMPILE) -dM -E -x c /dev/null | sort; } > $@.new; cmp -s $@.new $@ || mv $@.new $@
+	@{ echo $(SETS); $(COMPILE) -fPIC -dM -E -x c /dev/null | sort; } > $@.new; cmp -s $@.new $@ || mv $@.new $@
 
 # ---- CUDA, if there is a compiler for it ----
 # make NVCC=              builds without it
@@ -99,7 +114,7 @@ NVCC ?= $(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc
 build/release/main.o: build/cuda/choice
 build/cuda/choice: FORCE
 	@mkdir -p $(@D)
-	@echo '$(NVCC) $(GENCODE)' | cmp -s - $@ || echo '$(NVCC) $(GENCODE)' > $@
+	@echo '$(COMPILE_CUDA)' | cmp -s - $@ || echo '$(COMPILE_CUDA)' > $@
 
 ifneq ($(NVCC),)
 CUDA_HOME  ?= $(abspath $(dir $(realpath $(shell command -v $(NVCC))))..)
@@ -112,26 +127,62 @@ CUDA_SOURCE := cuda.cu core.h ponder.h $(wildcard lib/*.h)
 # Any other card from sm_80 on gets the PTX, which its driver compiles at the first start.
 code_for    = $(foreach N,$(1),-gencode arch=compute_$N,code=sm_$N) -gencode arch=compute_80,code=compute_80
 GENCODE    := $(call code_for,$(CUDA_ARCH))
+COMPILE_CUDA = $(NVCC) $(CUDA_FLAGS) -Xcompiler -fPIC $(GENCODE)
+CUDA_OBJECT := build/cuda/cuda.o
 NVCC_FAILED = { echo "make: $(NVCC) failed. It must be of CUDA 12.0 or later, and accept this machine's g++" \
                      "(NVCCFLAGS='-ccbin g++-12' names another). \`make NVCC=\` builds for the CPU alone." >&2; exit 1; }
 
-ponder: build/cuda/cuda.o
+ponder: $(CUDA_OBJECT)
 ponder: LIBS += $(CUDA_LIBS)
 
-build/cuda/cuda.o: $(CUDA_SOURCE) build/cuda/choice
-	$(NVCC) $(CUDA_FLAGS) $(GENCODE) -c -o $@ $< || $(NVCC_FAILED)
+$(CUDA_OBJECT): $(CUDA_SOURCE) build/cuda/choice
+	$(COMPILE_CUDA) -c -o $@ $< || $(NVCC_FAILED)
 endif
 
-# ---- The library ----
+# ---- The libraries ----
+# The linker takes from an archive of all objects what the public calls need, and so neither server nor terminal.
+# Public structs may grow, and callers allocate them. So the shared library's name holds the whole version.
 
-# The linker gathers what the public calls need into one object. In that, all other names are made local.
-PUBLIC_CALLS := $(shell grep '^PUBLIC' ponder.h | grep -o '\(engine\|job\|tokenizer\|session\)_[a-z]*')
-build/libponder.a: $(OBJECTS)
-	rm -f $@ build/parts.a
-	$(AR) rcs build/parts.a $^
-	$(LD) -r $(addprefix -u ,$(PUBLIC_CALLS)) -o build/libponder.o build/parts.a
-	objcopy --localize-hidden build/libponder.o
+NAME_OF_CALL := s/^PUBLIC [^(]*[ *]\([a-z_]*\)(.*/\1/p
+PUBLIC_CALLS := error_set $(shell sed -n '$(NAME_OF_CALL)' ponder.h $(wildcard api/trace.h))
+PUBLIC_PARTS  = $(foreach name,$(PUBLIC_CALLS),-u $(if $(MACOS),_)$(name)) build/parts.a
+
+ifeq ($(MACOS),)
+SHARED    := libponder.so
+SONAME    := libponder.so.$(VERSION)
+AS_SHARED := -shared -Wl,-soname,$(SONAME),--version-script=build/exports
+LOCALIZE  := objcopy --localize-hidden
+else
+SHARED    := libponder.dylib
+SONAME    := libponder.$(VERSION).dylib
+AS_SHARED := -dynamiclib -install_name @rpath/$(SONAME)
+# Apple's linker has done that already.
+LOCALIZE  := true
+endif
+
+library: build/libponder.a build/$(SHARED)
+
+build/parts.a: $(OBJECTS)
+	rm -f $@
+	$(AR) rcs $@ $^
+
+# This one is a single object, in which all other names are local. It runs on the CPU alone.
+build/libponder.a: build/parts.a
+	$(CC) -r -nostdlib -o build/libponder.o $(PUBLIC_PARTS)
+	$(LOCALIZE) build/libponder.o
+	rm -f $@
 	$(AR) rcs $@ build/libponder.o
+
+# The list of exports keeps in the names of CUDA's runtime and of C++, which -fvisibility does not reach.
+build/$(SHARED): build/parts.a $(CUDA_OBJECT) build/cuda/choice
+	echo '{ global: $(PUBLIC_CALLS:=;) local: *; };' > build/exports
+	$(CC) $(LDFLAGS) $(AS_SHARED) -o $@ $(CUDA_OBJECT) $(PUBLIC_PARTS) $(NEEDED) $(CUDA_LIBS)
+
+# Python's build asks, so that it can name what to install before it compiles anything.
+missing-headers:
+	@for header in stdio.h cjson/cJSON.h pcre2.h utf8proc.h; do \
+	    $(CC) $(CPPFLAGS) -DPCRE2_CODE_UNIT_WIDTH=8 -E -include $$header -x c /dev/null > /dev/null 2>&1 || echo $$header; \
+	done
 
 # ---- Running and installing ----
 
@@ -145,17 +196,44 @@ run:
 	fi; \
 	exec ./ponder serve "$$model" --port $(PORT) $(FLAGS)
 
-install: ponder build/libponder.a
-	install -d $(foreach folder,bin lib include/ponder/lib,'$(DESTDIR)$(PREFIX)/$(folder)')
-	install ponder '$(DESTDIR)$(PREFIX)/bin'
-	install -m 644 build/libponder.a '$(DESTDIR)$(PREFIX)/lib'
-	install -m 644 ponder.h '$(DESTDIR)$(PREFIX)/include/ponder'
-	install -m 644 lib/types.h '$(DESTDIR)$(PREFIX)/include/ponder/lib'
+FOLDERS := bin lib/ponder lib/pkgconfig include/ponder/lib share/man/man1 share/bash-completion/completions \
+           share/zsh/site-functions
+into     = '$(DESTDIR)$(PREFIX)/$(1)'
+
+# Given both libraries in one folder, -lponder takes the shared one, which the loader may then not find. So lib/
+# offers the linker only libponder.a. ponder.pc points it to lib/ponder/, and tells the loader where to look.
+install: ponder library $(addprefix build/ponder.,pc 1 bash zsh)
+	install -d $(foreach folder,$(FOLDERS),$(call into,$(folder)))
+	install ponder $(call into,bin)
+	install -m 644 build/ponder.1 $(call into,share/man/man1)
+	install -m 644 build/ponder.bash $(call into,share/bash-completion/completions/ponder)
+	install -m 644 build/ponder.zsh $(call into,share/zsh/site-functions/_ponder)
+	install -m 644 build/libponder.a $(call into,lib)
+	install build/$(SHARED) $(call into,lib/$(SONAME))
+	ln -sf ../$(SONAME) $(call into,lib/ponder/$(SHARED))
+	install -m 644 build/ponder.pc $(call into,lib/pkgconfig)
+	install -m 644 ponder.h $(call into,include/ponder)
+	install -m 644 lib/types.h $(call into,include/ponder/lib)
+
+build/ponder.1: ponder
+	./ponder manual > $@
+build/ponder.bash build/ponder.zsh: build/ponder.%: ponder
+	./ponder completions $* > $@
+
+build/ponder.pc: FORCE
+	@mkdir -p $(@D)
+	@rm -f $@
+	@echo 'prefix=$(if $(filter /%,$(firstword $(PREFIX))),,$(CURDIR)/)$(PREFIX)' | sed 's/ /\\ /g' > $@
+	@printf '%s\n' 'libdir=$${prefix}/lib' 'includedir=$${prefix}/include' '' \
+	    'Name: ponder' 'Description: An inference engine for reasoning models' 'Version: $(VERSION)' \
+	    'Cflags: -I$${includedir}/ponder' \
+	    'Libs: -L$${libdir}/ponder -L$${libdir} -Wl,-rpath,$${libdir} -lponder' \
+	    'Libs.private: $(NEEDED)' >> $@
 
 dist:
 	rm -rf build/ponder-$(VERSION) && mkdir -p build/ponder-$(VERSION)
-	tar -c --exclude=__pycache__ $(wildcard *.[ch] *.cu *.md *.toml .clang-*) Makefile LICENSE .gitignore .ci \
-	    api docs examples lib load scripts tests models/README.md | tar -x -C build/ponder-$(VERSION)
+	tar -cf - --exclude=__pycache__ --exclude='libponder.*' $(wildcard *.[ch] *.cu *.md *.toml .clang-*) Makefile LICENSE .gitignore .ci \
+	    api docs examples lib load python scripts tests models/README.md | tar -xf - -C build/ponder-$(VERSION)
 	tar -czf ponder-$(VERSION).tar.gz -C build ponder-$(VERSION)
 
 clean:

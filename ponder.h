@@ -1,7 +1,8 @@
 /* ponder.h: the public interface. It is the one header that a program includes, from C or C++.
  *
  * A program opens an engine, turns its text into token ids, submits a request, and reads events until the
- * reply has finished. examples/complete.c does all that in forty lines.
+ * reply has finished. examples/complete.c does all that in forty lines. Or it opens an assistant and sends it
+ * messages, as examples/chat.c does. docs/library.md says how to build either.
  *
  *   1. Text       text <-> token ids
  *   2. Options    how the model is loaded
@@ -9,6 +10,7 @@
  *   4. Events     what comes back
  *   5. The engine
  *   6. Sessions   the forward pass alone, for a loop of one's own
+ *   7. Chat       messages and tools -> a thought, an answer and calls
  *
  * Every call here keeps working in every later release. The structs may gain fields, for which zero will
  * mean what they do today. How it all works is in core.h. */
@@ -38,6 +40,8 @@ typedef struct {  // a list of token ids that grows. It starts as {0}. Free its 
 PUBLIC bool tokenizer_encode(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error);
 // The bytes that an id stands for: perhaps part of a character, and none for an id past the vocabulary.
 PUBLIC Slice tokenizer_bytes(const Tokenizer *t, int id);
+// The text of some ids, with U+FFFD for bytes that are no UTF-8. Free its data.
+PUBLIC Slice tokenizer_decode(const Tokenizer *t, const int *ids, int count);
 
 // ---- 2. Options -------------------------------------------------------------
 
@@ -233,6 +237,45 @@ PUBLIC const float *session_forward(Session *s, const int *ids, int count, Error
 PUBLIC bool session_is_end(const Session *s, int id);  // one of the model's EOS ids
 PUBLIC void session_clear(Session *s);                 // the text is empty again
 PUBLIC void session_close(Session *s);
+
+// ---- 7. Chat ----------------------------------------------------------------
+
+typedef struct Assistant Assistant;  // an engine with its chat template. Any thread may ask it
+typedef struct Turn Turn;            // one request to it, and the reply. One thread at a time may read it
+
+typedef struct {
+    Slice id, name;
+    Slice arguments;  // JSON, unless the reply was cut short
+} AnswerCall;
+
+typedef struct {  // one choice, whole. A NUL follows each text
+    Slice reasoning, content;
+    const AnswerCall *calls;
+    int n_calls;
+    Finish finish;
+    Usage usage;
+    Slice message;  // the thought, content and calls as JSON, to append to the next request's messages
+    const Tokens *prompt, *tokens;  // the ids that the model read, and those that it wrote
+} Answer;
+
+// `chat_template` is Jinja or the name of a file of it, or NULL for the model's own.
+PUBLIC Assistant *assistant_open(const char *model, const Options *options, const char *chat_template,
+                                 Error *error);
+PUBLIC Engine *assistant_engine(const Assistant *a);  // which stays the assistant's to close
+// `json` is the body that /v1/chat/completions or /v1/completions would take. `hooks` and `refusal` may be
+// NULL. What is given is copied, and neither call waits for the model.
+PUBLIC Turn *assistant_chat(Assistant *a, const char *json, const Hooks *hooks, Refusal *refusal,
+                            Error *error);
+PUBLIC Turn *assistant_complete(Assistant *a, const char *json, const Hooks *hooks, Refusal *refusal,
+                                Error *error);
+PUBLIC void assistant_close(Assistant *a);  // after every turn is closed
+
+PUBLIC bool turn_wait(Turn *turn, double seconds);  // true once turn_next would not block
+PUBLIC const Event *turn_next(Turn *turn);          // valid until the next call; NULL after the last
+// Waits for the rest of the reply. The answer lasts as long as the turn. NULL if any choice has failed.
+PUBLIC const Answer *turn_answer(Turn *turn, int choice, Error *error);
+PUBLIC void turn_cancel(Turn *turn);  // does not wait, and any thread may call it
+PUBLIC void turn_close(Turn *turn);   // cancels what still runs, and waits for the step in progress
 
 #ifdef __cplusplus
 }

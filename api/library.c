@@ -1,8 +1,7 @@
 /* library.c: the engine's calls in ponder.h, which any thread may make.
  *
  * Opening an engine loads a checkpoint and starts the thread that runs engine.c. A request is checked here,
- * on its caller's thread, so that engine.c can trust it. libponder.a is this file and all that it calls, so
- * it calls nothing in api/ but the mailboxes.
+ * on its caller's thread, so that engine.c can trust it.
  *
  *   1. Opening and closing
  *   2. What an engine can tell

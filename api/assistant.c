@@ -1,0 +1,273 @@
+/* assistant.c: the chat calls of ponder.h, by which a program converses with no HTTP in between.
+ *
+ * It is one more way in. As a wire format does, it fills in an Ask and reads a Reply, so the template, the
+ * mending, the defaults and the checks are the server's own. Where a format would write each event to a
+ * socket, a turn hands it to the caller, and gathers it into the answer.
+ *
+ *   1. The assistant
+ *   2. Starting a turn
+ *   3. Gathering   events -> answers
+ *   4. Reading a turn
+ *   5. Ids to text */
+#include <stdlib.h>
+
+#include "api/api.h"
+#include "api/mailbox.h"
+#include "api/writing.h"
+
+struct Assistant {
+    Service service;
+};
+
+typedef struct {
+    Text id, name, arguments;
+} GatheredCall;
+
+typedef struct {  // what one choice has said so far
+    Text reasoning, content;
+    ARRAY(GatheredCall) calls;
+    Tokens tokens;
+
+    // From its finish on.
+    Text message;
+    Answer answer;  // which points into the rest
+} GatheredChoice;
+
+struct Turn {
+    Ask ask;
+    Reply reply;
+    Problem problem;
+    bool has_ended;           // the caller has had the last event
+    GatheredChoice *choices;  // (n_choices)
+};
+
+// ---- 1. The assistant -------------------------------------------------------
+
+Assistant *assistant_open(const char *model, const Options *options, const char *chat_template,
+                          Error *error) {
+    Assistant *a = allocate(1, sizeof *a);
+    Service *service = &a->service;
+    service->engine = engine_open(model, options, error);
+    if (service->engine)
+        service->chat = chat_open(engine_checkpoint(service->engine), chat_template, NULL, error);
+    if (!service->chat) {
+        assistant_close(a);
+        return NULL;
+    }
+
+    engine_use_syntax(service->engine, chat_syntax(service->chat));
+    return a;
+}
+
+Engine *assistant_engine(const Assistant *a) { return a->service.engine; }
+
+void assistant_close(Assistant *a) {
+    if (!a) return;
+    engine_close(a->service.engine);
+    chat_close(a->service.chat);
+    free(a);
+}
+
+// ---- 2. Starting a turn -----------------------------------------------------
+
+static const cJSON *parse_body(Ask *ask, const char *json, Problem *p) {
+    Error error;
+    cJSON *body = json_parse(json, strlen(json), &error);
+    if (!body) {
+        problem_set(p, 400, NULL, "the request is not JSON: %s", error.message);
+        return NULL;
+    }
+    if (!cJSON_IsObject(body)) problem_set(p, 400, NULL, "the request must be a JSON object");
+    return ask_keep(ask, body);
+}
+
+// These fields shape what a server sends. A turn tells all, as it comes, and the caller takes what it wants.
+static bool check_report(const Report *report, Problem *p) {
+    if (report->echo) return refuse(p, "echo", "echo is for the server. An answer has its prompt's ids");
+    if (report->hide_reasoning || report->hold_reasoning)
+        return refuse(p, "include_reasoning",
+                      "include_reasoning, reasoning.exclude and stream_reasoning are for the server. "
+                      "A turn always gives the thought, as it comes");
+    return true;
+}
+
+static bool submit(Turn *turn, const char *json, const Hooks *hooks) {
+    Ask *ask = &turn->ask;
+    Problem *p = &turn->problem;
+    const cJSON *body = parse_body(ask, json, p);
+    if (!ask_read(ask, body, p)) return false;
+    if (!check_report(&ask->report, p)) return false;
+    if (!ask_prepare(ask, p)) return false;
+
+    ask->request.whole = false;  // any turn may be read as it comes, whatever its `stream` says
+    if (hooks) ask->request.hooks = *hooks;
+    return reply_start(&turn->reply, ask, p);
+}
+
+static Refusal refusal_of(const Problem *p) {
+    if (p->status == 503) return REFUSED_BUSY;
+    return p->code && !strcmp(p->code, "context_length_exceeded") ? REFUSED_TOO_LONG : REFUSED_INVALID;
+}
+
+static Turn *start_turn(Ask ask, const char *json, const Hooks *hooks, Refusal *refusal, Error *error) {
+    Turn *turn = allocate(1, sizeof *turn);
+    turn->ask = ask;
+    if (submit(turn, json, hooks)) {
+        turn->choices = allocate(turn->reply.n_choices, sizeof *turn->choices);
+        return turn;
+    }
+
+    if (refusal) *refusal = refusal_of(&turn->problem);
+    *error = turn->problem.error;
+    turn_close(turn);
+    return NULL;
+}
+
+Turn *assistant_chat(Assistant *a, const char *json, const Hooks *hooks, Refusal *refusal, Error *error) {
+    return start_turn((Ask){.service = &a->service, .is_chat = true}, json, hooks, refusal, error);
+}
+
+Turn *assistant_complete(Assistant *a, const char *json, const Hooks *hooks, Refusal *refusal, Error *error) {
+    return start_turn((Ask){.service = &a->service}, json, hooks, refusal, error);
+}
+
+// ---- 3. Gathering -----------------------------------------------------------
+
+static void gather_call(GatheredChoice *c, Slice name) {
+    char id[ID_SIZE];
+    random_id(id);
+
+    GatheredCall call = {0};
+    text_printf(&call.id, "call_%s", id);
+    text_add(&call.name, name.data, name.length);
+    PUSH(&c->calls, call);
+}
+
+static void put_answer_call(Text *out, const AnswerCall *call) {
+    begin_object(out, ITEM);
+    put_slice(out, "id", call->id);
+    put_string(out, "type", "function");
+    begin_object(out, "function");
+    put_slice(out, "name", call->name);
+    put_slice(out, "arguments", call->arguments);
+    end_object(out);
+    end_object(out);
+}
+
+// The answer, as a later request would quote it.
+static void write_answer_message(Text *out, const Answer *answer) {
+    begin_object(out, ITEM);
+    put_string(out, "role", "assistant");
+    put_slice(out, "content", answer->content);
+    if (answer->reasoning.length) put_slice(out, "reasoning_content", answer->reasoning);
+    if (answer->n_calls) {
+        begin_list(out, "tool_calls");
+        for (int i = 0; i < answer->n_calls; i++) put_answer_call(out, &answer->calls[i]);
+        end_list(out);
+    }
+    end_object(out);
+}
+
+// At a choice's finish its texts have stopped growing, so it is safe to point into them.
+static void conclude_answer(GatheredChoice *c, const Ask *ask, const Event *finish) {
+    AnswerCall *calls = allocate(c->calls.count, sizeof *calls);
+    for (int i = 0; i < c->calls.count; i++) {
+        const GatheredCall *call = &c->calls.items[i];
+        calls[i] = (AnswerCall){.id = text_slice(&call->id),
+                                .name = text_slice(&call->name),
+                                .arguments = text_slice(&call->arguments)};
+    }
+
+    c->answer = (Answer){.reasoning = text_slice(&c->reasoning),
+                         .content = text_slice(&c->content),
+                         .calls = calls,
+                         .n_calls = c->calls.count,
+                         .finish = finish->finish,
+                         .usage = finish->usage,
+                         .prompt = &ask->prompts.items[finish->choice / ask->request.n],
+                         .tokens = &c->tokens};
+    write_answer_message(&c->message, &c->answer);
+    c->answer.message = text_slice(&c->message);
+}
+
+static void gather_event(Turn *turn, const Event *e) {
+    GatheredChoice *c = &turn->choices[e->choice];
+    Slice text = e->text;
+    switch (e->kind) {
+    case EVENT_REASONING: text_add(&c->reasoning, text.data, text.length); break;
+    case EVENT_CONTENT: text_add(&c->content, text.data, text.length); break;
+    case EVENT_CALL: gather_call(c, text); break;
+    case EVENT_ARGUMENTS:
+        text_add(&c->calls.items[c->calls.count - 1].arguments, text.data, text.length);
+        break;
+    case EVENT_TOKEN: PUSH(&c->tokens, e->token); break;
+    case EVENT_PROMPT_TOKEN: break;
+    case EVENT_FINISH: conclude_answer(c, &turn->ask, e); break;
+    }
+}
+
+static void free_gathered(GatheredChoice *c) {
+    for (int i = 0; i < c->calls.count; i++) {
+        text_free(&c->calls.items[i].id);
+        text_free(&c->calls.items[i].name);
+        text_free(&c->calls.items[i].arguments);
+    }
+    free(c->calls.items);
+    free((void *)c->answer.calls);
+    free(c->tokens.items);
+    text_free(&c->reasoning);
+    text_free(&c->content);
+    text_free(&c->message);
+}
+
+// ---- 4. Reading a turn ------------------------------------------------------
+
+bool turn_wait(Turn *turn, double seconds) { return turn->has_ended || job_wait(turn->reply.job, seconds); }
+
+const Event *turn_next(Turn *turn) {
+    if (turn->has_ended) return NULL;
+    const Event *e = reply_next(&turn->reply, &turn->problem);
+    if (e) {
+        gather_event(turn, e);
+        return e;
+    }
+
+    // One broken choice ends the whole turn, so any others need not go on.
+    turn->has_ended = true;
+    turn_cancel(turn);
+    return NULL;
+}
+
+static bool check_ending(const Turn *turn, int choice, Error *error) {
+    if (turn->problem.status) return fail(error, "%s", turn->problem.error.message);
+    if (!reply_succeeded(&turn->reply)) return fail(error, "the turn was cancelled");
+    if (choice < 0 || choice >= turn->reply.n_choices)
+        return fail(error, "the turn has choices from 0 to %d, and not %d", turn->reply.n_choices - 1,
+                    choice);
+    return true;
+}
+
+const Answer *turn_answer(Turn *turn, int choice, Error *error) {
+    while (turn_next(turn)) continue;
+    return check_ending(turn, choice, error) ? &turn->choices[choice].answer : NULL;
+}
+
+void turn_cancel(Turn *turn) { turn->reply.job->cancelled = true; }
+
+void turn_close(Turn *turn) {
+    if (!turn) return;
+    reply_end(&turn->reply);
+    for (int i = 0; turn->choices && i < turn->reply.n_choices; i++) free_gathered(&turn->choices[i]);
+    free(turn->choices);
+    ask_free(&turn->ask);
+    free(turn);
+}
+
+// ---- 5. Ids to text ---------------------------------------------------------
+
+Slice tokenizer_decode(const Tokenizer *t, const int *ids, int count) {
+    Text text = {0};
+    text_put(&text, "");  // so that even no ids give memory to free
+    decode_ids(&text, t, &(Tokens){.items = (int *)ids, .count = count}, 0);
+    return text_slice(&text);
+}
