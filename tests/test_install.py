@@ -1,4 +1,4 @@
-"""Getting ponder out of its checkout: the tarball, a clone, the library, and `make run`."""
+"""Getting ponder out of its checkout: the tarball, a clone, the libraries, the Python package, and `make run`."""
 
 import hashlib
 import os
@@ -6,7 +6,9 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 import urllib.request
+import zipfile
 from collections import namedtuple
 
 import pytest
@@ -64,9 +66,10 @@ def installed_from_clone(models, tmp_path):
     return install(from_clone, tmp_path, models)
 
 
-def run_at_home(installation, *command):
+def run_at_home(installation, *command, **environment):
     home = installation.home
-    return run(*command, cwd=home, HOME=str(home), XDG_CACHE_HOME=str(home / ".cache"), HF_HUB_OFFLINE="1")
+    places = {"HOME": str(home), "XDG_CACHE_HOME": str(home / ".cache"), "HF_HUB_OFFLINE": "1"}
+    return run(*command, cwd=home, **places, **environment)
 
 
 def build_and_run(installation, compiler, *arguments):
@@ -91,6 +94,20 @@ def test_the_tarball_has_each_source_folder_and_no_other(tmp_path):
     for folder in ("load", "api", "lib"):
         assert sorted(os.listdir(source / folder)) == sorted(os.listdir(ROOT / folder))
     assert not (source / "cli").exists()
+    assert (source / "python" / "hatch_build.py").exists() and (source / "python" / "ponder" / "py.typed").exists()
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("man/man1/ponder.1", "manual"),
+        ("bash-completion/completions/ponder", "completions bash"),
+        ("zsh/site-functions/_ponder", "completions zsh"),
+    ],
+)
+def test_the_man_page_and_the_completions_are_installed(installed, file, command):
+    written = run_at_home(installed, installed.prefix / "bin" / "ponder", *command.split())
+    assert "serve" in written and (installed.prefix / "share" / file).read_text() == written
 
 
 # ---- The library ----
@@ -130,11 +147,33 @@ def test_the_header_works_from_cpp_beside_iostream(installed, order):
     assert build_and_run(installed, "c++", *STRICTLY, "program.cpp") == "hello"
 
 
-def test_the_library_exports_few_names(installed):
-    listing = run("nm", "--extern-only", "--defined-only", "lib/libponder.a", cwd=installed.prefix)
+@pytest.mark.parametrize("library", [["lib/libponder.a"], ["--dynamic", "lib/ponder/libponder.so"]], ids=["a", "so"])
+def test_a_library_exports_its_public_calls_and_no_other_name(installed, library):
+    listing = run("nm", "--extern-only", "--defined-only", *library, cwd=installed.prefix)
     exported = {line.split()[-1] for line in listing.splitlines() if " " in line}
-    assert {"engine_open", "job_next", "tokenizer_encode"} <= exported
-    assert len(exported) < 50, sorted(exported)
+    headers = "".join(path.read_text() for path in (ROOT / "ponder.h", *ROOT.glob("api/*.h")))
+    assert exported == {"error_set", *re.findall(r"(?m)^PUBLIC .*?(\w+)\(", headers)}
+    assert {"engine_open", "job_next", "tokenizer_encode", "assistant_chat", "session_trace"} <= exported
+
+
+def test_pkg_config_gives_the_shared_library_and_where_to_find_it(installed):
+    if not shutil.which("pkg-config"):
+        pytest.skip("there is no pkg-config")
+
+    def ask(*words):
+        return run_at_home(installed, "pkg-config", *words, PKG_CONFIG_PATH=str(installed.prefix / "lib/pkgconfig"))
+
+    run_at_home(installed, "cc", "examples/complete.c", *shlex.split(ask("--cflags", "--libs", "ponder")), "-o", "lean")
+    assert run_at_home(installed, "./lean", "some/mimic", PROMPT) == COMPLETION
+
+    # The structs may grow in any release, so a program must never meet another's library.
+    needed = run_at_home(installed, "ldd", "lean")
+    assert f"libponder.so.{ask('--modversion', 'ponder').strip()} => {installed.prefix}" in needed
+    assert "libedit" not in needed
+
+    flags = shlex.split(ask("--cflags", "--libs", "ponder", "libcjson"))
+    run_at_home(installed, "cc", *STRICTLY, "examples/chat.c", *flags, "-o", "chat")
+    assert "reasoning]" in run_at_home(installed, "./chat", "some/mimic", "hello")
 
 
 def test_a_program_may_have_names_that_the_library_uses_inside(installed):
@@ -156,7 +195,66 @@ def test_the_example_of_the_first_release_builds_as_its_comment_says(installed):
     assert run_at_home(installed, "./a.out", "some/mimic", PROMPT) == COMPLETION
 
 
+# ---- The Python package ----
+
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+
+
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    """Built by pip from the repository's last commit, unoptimized and for one instruction set to save time."""
+    if not (ROOT / ".git").exists():
+        pytest.skip("this is no git checkout")
+    folder = tmp_path_factory.mktemp("wheel")
+    quickly = {"CFLAGS": "-O0", "NVCC": "", "MAKEFLAGS": "SETS_x86_64=plain SETS_aarch64=neon"}
+    run(*PIP, "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=folder, ARCH="not-for-make", **quickly)
+    (built,) = folder.glob("*.whl")
+    return built
+
+
+def test_a_wheel_holds_the_typed_package_and_nothing_else(wheel):
+    assert re.fullmatch(r"ponder_llm-[\d.]+-py3-none-(linux|macosx)_\w+\.whl", wheel.name)
+    names = zipfile.ZipFile(wheel).namelist()
+    assert "ponder/py.typed" in names
+    assert {name.split("/")[0].split("-")[0] for name in names} == {"ponder", "ponder_llm"}
+
+
+def test_a_wheel_works_in_a_fresh_environment(wheel, models, tmp_path):
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    python = str(tmp_path / "venv" / "bin" / "python")
+    run(*PIP, "--python", python, "install", "--no-deps", wheel, cwd=tmp_path)
+    code = f"""
+import ponder
+engine = ponder.Engine({str(models / "mimic")!r})
+print(engine.complete({PROMPT!r}, temperature=0, max_tokens=5).content)
+print(engine.chat([dict(role="user", content="hello")], temperature=0, max_tokens=3).usage.completion_tokens)
+"""
+    assert run(python, "-c", code, cwd=tmp_path) == "hello\n3\n"
+
+
+def test_a_missing_system_library_is_named_before_anything_is_compiled(tmp_path):
+    (tmp_path / "utf8proc.h").write_text("#error as if it were not installed\n")
+    environment = PLAIN | {"CPPFLAGS": f"-I{tmp_path}"}
+    command = [*PIP, "wheel", "--no-deps", ROOT]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode and re.search(r"ponder needs utf8proc\. Run: .* \S*utf8proc", done.stdout + done.stderr)
+
+
 # ---- make ----
+
+
+def test_the_commands_for_macos_use_only_what_apple_has(tmp_path):
+    """No Mac runs these tests, so this reads what make would do there."""
+    source = tmp_path / "source"
+    source.mkdir()
+    from_tarball(source)
+    for name, output in {"cc": "arm64-apple-darwin24.1.0", "brew": "/opt/homebrew"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\necho {output}\n")
+        (tmp_path / name).chmod(0o755)
+    plan = run("make", "--dry-run", "NVCC=", "install", cwd=source, PATH=f"{tmp_path}:{os.environ['PATH']}")
+    for word in ("cpu-neon-i8mm.o", "-I/opt/homebrew/include", "-dynamiclib", "-u _engine_open", "libponder.dylib"):
+        assert word in plan
+    assert not re.search("objcopy|-soname|version-script|libponder.so", plan)
 
 
 def test_make_run_says_why_it_takes_the_smaller_model(models, tmp_path):
