@@ -101,7 +101,7 @@ static void *cpu_allocate(Backend *b, size_t bytes) {
     void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (data == MAP_FAILED) return NULL;
 
-    madvise(data, bytes, MADV_NOHUGEPAGE);  // or one token would take megabytes of each layer's KV cache
+    advise_huge_pages(data, bytes, false);  // or one token would take megabytes of each layer's KV cache
     PUSH(&((Cpu *)b)->mappings, (Buffer){.data = data, .bytes = bytes});
     return data;
 }
@@ -485,7 +485,7 @@ static void quantize_strip_task(void *context, int strip, int thread) {
 static void *allocate_weights(Backend *b, size_t bytes, Error *error) {
     void *copy = cpu_allocate(b, bytes);
     if (copy) {
-        madvise(copy, bytes, MADV_HUGEPAGE);
+        advise_huge_pages(copy, bytes, true);
     } else {
         error_set(error, "out of memory for %zu bytes of weights", bytes);
     }
@@ -1669,6 +1669,20 @@ static const Matrix *find_matrix(const GroupedGemm *all, bool (*is_wanted)(const
 static void multiply(GroupedGemm *all) {
     Pool *pool = all->cpu->pool;
 
+    // Make the panels small enough that each thread gets a few.
+    int rows = 0;
+    for (int i = 0; i < all->n_gemms; i++) rows += all->gemms[i].w->rows;
+    all->panel_rows = PANEL_ROWS;
+    while (all->panel_rows > BAND && rows / all->panel_rows < 4 * pool_size(pool)) all->panel_rows /= 2;
+
+    // Number the tasks. A product without tokens, such as an expert that none chose, gets none.
+    int tasks = 0;
+    for (int i = 0; i < all->n_gemms; i++) {
+        Gemm *gemm = &all->gemms[i];
+        gemm->first_task = tasks;
+        if (gemm->count) tasks += CEIL_DIV(gemm->w->rows, all->panel_rows);
+    }
+
     // The inputs are quantized once, for all the panels.
     if (find_matrix(all, is_int8)) {
         size_t bytes = sizeof(Int8Group) * all->in.count * CEIL_DIV(all->in.width, GROUP);
@@ -1688,19 +1702,6 @@ static void multiply(GroupedGemm *all) {
         pool_run(pool, all->in.count, pair_input_task, all);
     }
 
-    // Make the panels small enough that each thread gets a few.
-    int rows = 0;
-    for (int i = 0; i < all->n_gemms; i++) rows += all->gemms[i].w->rows;
-    all->panel_rows = PANEL_ROWS;
-    while (all->panel_rows > BAND && rows / all->panel_rows < 4 * pool_size(pool)) all->panel_rows /= 2;
-
-    // Number the tasks. A product without tokens, such as an expert that none chose, gets none.
-    int tasks = 0;
-    for (int i = 0; i < all->n_gemms; i++) {
-        Gemm *gemm = &all->gemms[i];
-        gemm->first_task = tasks;
-        if (gemm->count) tasks += CEIL_DIV(gemm->w->rows, all->panel_rows);
-    }
     pool_run(pool, tasks, panel_task, all);
 }
 

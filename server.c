@@ -9,8 +9,8 @@
  *   {"prompt":"Hi"}
  *                                            {"choices":[{"text":" there", ...
  *
- * Each connection has a thread that reads a request, calls its handler and writes the reply, all with plain
- * blocking calls. So a slow client holds up only its own thread: the model runs on another. Every wait has a
+ * Each connection has a thread that reads a request, calls its handler and writes the reply, and sleeps when
+ * it must wait. So a slow client holds up only its own thread: the model runs on another. Every wait has a
  * time limit, and every size a bound. The one write that never waits is that of a token in mid-stream, which
  * the model's thread makes itself while the socket has room: api/relay.c says why.
  *
@@ -26,7 +26,6 @@
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
-#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -37,6 +36,7 @@
 
 #include "api/api.h"
 #include "lib/http.h"
+#include "lib/threads.h"
 
 enum { MAX_ALL_BODIES = 256 << 20, THREAD_STACK = 2 << 20 };  // bytes
 
@@ -167,13 +167,21 @@ static bool count_body(void *connection, size_t bytes) {
 // is behind in its reading. One that takes nothing for the time limit is dropped.
 static void send_outgoing(Connection *c, bool may_wait) {
     Text *out = &c->outgoing;
-    int flags = may_wait ? MSG_NOSIGNAL : MSG_NOSIGNAL | MSG_DONTWAIT;
     size_t done = 0;
+    bool is_late = false;
     while (done < out->length && !c->gone) {
-        ssize_t sent = send(c->socket, out->data + done, out->length - done, flags);
-        if (sent < 0 && errno == EAGAIN && !may_wait) break;  // the socket has no room
-        c->gone = sent < 0 && errno != EINTR;
-        if (sent > 0) done += sent;
+        ssize_t sent = send(c->socket, out->data + done, out->length - done, 0);
+        if (sent >= 0) {
+            done += sent;
+            is_late = false;
+        } else if (errno != EAGAIN || is_late) {
+            c->gone = true;
+        } else if (may_wait) {  // the socket has no room, so sleep until it has
+            struct pollfd room = {.fd = c->socket, .events = POLLOUT};
+            is_late = poll(&room, 1, (int)ceil(1000 * c->server->options->timeout)) == 0;
+        } else {
+            break;
+        }
     }
 
     if (done) memmove(out->data, out->data + done, out->length - done);
@@ -242,8 +250,8 @@ static bool flush_stream(Exchange *x, bool may_wait) {
 static bool client_left(void *exchange) {
     Connection *c = exchange;
     char byte;
-    ssize_t n = recv(c->socket, &byte, 1, MSG_PEEK | MSG_DONTWAIT);
-    return c->gone || n == 0 || (n < 0 && errno != EAGAIN && errno != EINTR);
+    ssize_t n = recv(c->socket, &byte, 1, MSG_PEEK);
+    return c->gone || n == 0 || (n < 0 && errno != EAGAIN);
 }
 
 // Sends what the handler has left in the exchange: a whole reply, the end of a stream, or a problem.
@@ -447,33 +455,24 @@ static void turn_away(int client) {
     char request[16384];  // read for close_gently's reason, but given only 5 ms to come
     poll(&(struct pollfd){.fd = client, .events = POLLIN}, 1, 5);
     recv(client, request, sizeof request, MSG_DONTWAIT);
-    send(client, reply, sizeof reply - 1, MSG_NOSIGNAL | MSG_DONTWAIT);
+    send(client, reply, sizeof reply - 1, 0);
     close(client);
 }
 
 static void start_connection(Server *server, int client) {
-    // Writes block, up to the time limit. A small one leaves at once: no token waits for the next.
-    double timeout = server->options->timeout;
-    struct timeval limit = {.tv_sec = (time_t)timeout, .tv_usec = (suseconds_t)(fmod(timeout, 1) * 1e6)};
-    fcntl(client, F_SETFL, 0);
-    setsockopt(client, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+    // Only poll waits, never a read or a write. A small write leaves at once: no token waits for the next.
+    fcntl(client, F_SETFL, O_NONBLOCK);
     setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
     Connection *c = allocate(1, sizeof *c);
     c->server = server;
     c->socket = client;
 
     // The thread is detached: nobody joins it, and it frees the connection itself.
-    pthread_t thread;
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
-    pthread_attr_setstacksize(&attributes, THREAD_STACK);
     pthread_mutex_lock(&server->lock);
     bool has_room = server->n_connections < server->options->max_connections;
-    bool started = has_room && pthread_create(&thread, &attributes, serve_connection, c) == 0;
+    bool started = has_room && thread_start(NULL, THREAD_STACK, serve_connection, c) == 0;
     if (started) server->n_connections++;
     pthread_mutex_unlock(&server->lock);
-    pthread_attr_destroy(&attributes);
 
     if (!started) {
         turn_away(client);
@@ -522,7 +521,7 @@ static void prepare_process(int max_connections) {
     struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESTART};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
-    signal(SIGPIPE, SIG_IGN);  // a closed log must not end the server
+    signal(SIGPIPE, SIG_IGN);  // or a write to a client that has left, or to a closed log, would end us
 }
 
 // Asks the socket where it is, since port 0 leaves the choice to the system.

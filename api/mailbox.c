@@ -8,14 +8,50 @@
  * name a deputy before it sleeps: a function that the engine's thread calls in its place. The lock is held
  * over the call, so the reader cannot get up in the middle of it.
  *
- *   1. A job, from the engine's side
- *   2. A job, from the reader's side
- *   3. The inbox */
+ *   1. Semaphores
+ *   2. A job
+ *   3. A job, from the engine's side
+ *   4. A job, from the reader's side
+ *   5. The inbox */
 #include "api/mailbox.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <time.h>
+
+// ---- 1. Semaphores ----------------------------------------------------------
+// A semaphore counts posts, and a wait takes one away, sleeping while there is none. So a post that comes
+// before the wait is not lost. semaphore_take is false if the deadline came first.
+
+#ifdef __APPLE__
+typedef dispatch_time_t Deadline;
+
+static Deadline deadline_in(int64_t nanoseconds) { return dispatch_time(DISPATCH_TIME_NOW, nanoseconds); }
+
+static void semaphore_open(Semaphore *s) { *s = dispatch_semaphore_create(0); }
+static void semaphore_close(Semaphore *s) { dispatch_release(*s); }
+static void semaphore_post(Semaphore *s) { dispatch_semaphore_signal(*s); }
+static bool semaphore_take(Semaphore *s, Deadline deadline) { return !dispatch_semaphore_wait(*s, deadline); }
+
+#else
+typedef struct timespec Deadline;
+
+static Deadline deadline_in(int64_t nanoseconds) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    nanoseconds += now.tv_nsec;
+    return (Deadline){.tv_sec = now.tv_sec + nanoseconds / 1000000000, .tv_nsec = nanoseconds % 1000000000};
+}
+
+static void semaphore_open(Semaphore *s) { sem_init(s, 0, 0); }
+static void semaphore_close(Semaphore *s) { sem_destroy(s); }
+static void semaphore_post(Semaphore *s) { sem_post(s); }
+static bool semaphore_take(Semaphore *s, Deadline deadline) {
+    return !sem_timedwait(s, &deadline) || errno != ETIMEDOUT;
+}
+#endif
+
+// ---- 2. A job ---------------------------------------------------------------
 
 Job *job_new(const Request *request) {
     Job *job = allocate(1, sizeof *job);
@@ -23,13 +59,13 @@ Job *job_new(const Request *request) {
     job->n_choices = request->n * request->n_prompts;
     job->n_live = job->n_choices;
     pthread_mutex_init(&job->lock, NULL);
-    sem_init(&job->changed, 0, 0);
+    semaphore_open(&job->changed);
     return job;
 }
 
 void job_free(Job *job) {
     pthread_mutex_destroy(&job->lock);
-    sem_destroy(&job->changed);
+    semaphore_close(&job->changed);
     events_free(&job->produced);
     events_free(&job->taken);
     free(job->sequences);
@@ -45,7 +81,7 @@ static void swap_queues(Job *job) {
     job->has_news = false;
 }
 
-// ---- 1. A job, from the engine's side ---------------------------------------
+// ---- 3. A job, from the engine's side ---------------------------------------
 
 Events *job_lock(Job *job) {
     pthread_mutex_lock(&job->lock);
@@ -86,7 +122,7 @@ void job_deliver(Job *job) {
     if (!job->has_news) must_wake = !give_to_deputy(job);
     if (must_wake) job->has_news = true;
     pthread_mutex_unlock(&job->lock);
-    if (must_wake) sem_post(&job->changed);
+    if (must_wake) semaphore_post(&job->changed);
 }
 
 bool job_is_abandoned(Job *job, int64_t step) {
@@ -102,29 +138,21 @@ void job_release(Job *job) {
     pthread_mutex_lock(&job->lock);
     job->n_live--;
     job->has_news = true;
-    sem_post(&job->changed);  // under the lock, since the reader may free the job as soon as it has that
+    semaphore_post(&job->changed);  // under the lock, since the reader may free the job once it has that
     pthread_mutex_unlock(&job->lock);
 }
 
-// ---- 2. A job, from the reader's side ---------------------------------------
+// ---- 4. A job, from the reader's side ---------------------------------------
 
 static bool has_unread(const Job *job) { return job->n_read < job->taken.list.count; }
 
-static struct timespec time_after(double seconds) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    int64_t nanoseconds = now.tv_nsec + (int64_t)(fmin(seconds, 1e6) * 1e9);
-    return (struct timespec){.tv_sec = now.tv_sec + nanoseconds / 1000000000,
-                             .tv_nsec = nanoseconds % 1000000000};
-}
-
 // The lock is held before and after. A post may be left over from news that was already taken.
 static void sleep_until_news(Job *job, double seconds) {
-    struct timespec deadline = time_after(seconds);
+    Deadline deadline = deadline_in((int64_t)(fmin(seconds, 1e6) * 1e9));
     bool late = false;
     while (!job->has_news && job->n_live && !late) {
         pthread_mutex_unlock(&job->lock);
-        if (sem_timedwait(&job->changed, &deadline)) late = errno == ETIMEDOUT;
+        late = !semaphore_take(&job->changed, deadline);
         pthread_mutex_lock(&job->lock);
     }
 }
@@ -165,7 +193,7 @@ void job_close(Job *job) {
     job_free(job);
 }
 
-// ---- 3. The inbox -----------------------------------------------------------
+// ---- 5. The inbox -----------------------------------------------------------
 
 void inbox_open(Inbox *inbox) {
     *inbox = (Inbox){0};

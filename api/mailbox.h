@@ -5,10 +5,18 @@
 #define PONDER_MAILBOX_H
 
 #include <pthread.h>
-#include <semaphore.h>
 #include <stdatomic.h>
 
 #include "core.h"
+
+// macOS declares POSIX's semaphores, but sem_init always fails there. It has a kind of its own.
+#ifdef __APPLE__
+#include <dispatch/dispatch.h>
+typedef dispatch_semaphore_t Semaphore;
+#else
+#include <semaphore.h>
+typedef sem_t Semaphore;
+#endif
 
 // ---- A job: one request, and its events on their way out ----
 
@@ -27,7 +35,7 @@ struct Job {
     int64_t asked_at;            // the step in which request.abandoned was last called
     bool has_undelivered;        // events that are due at the next job_deliver
 
-    sem_t changed;         // a condition variable would cost one more system call for each token
+    Semaphore changed;     // a condition variable would cost one more system call for each token
     pthread_mutex_t lock;  // guards the next five
     Events produced;
     bool has_news;   // the reader should take what was produced

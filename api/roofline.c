@@ -81,7 +81,7 @@ bool roofline_measure(Roofline *r, double *seconds_per_byte, double *seconds_per
         void *memory = mmap(NULL, ALL_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
         if (memory == MAP_FAILED) return false;
         r->memory = memory;
-        madvise(memory, ALL_BYTES, MADV_HUGEPAGE);
+        advise_huge_pages(memory, ALL_BYTES, true);
         pool_run(r->pool, PROBE_TASKS, fill_task, r);
     }
 

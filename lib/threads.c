@@ -12,21 +12,43 @@
  * an idle pool uses no CPU. Every access to an atomic variable is sequentially consistent, as C makes it,
  * unless it says otherwise. What threads write often has a cache line of 64 bytes to itself.
  *
- *   1. The pool
- *   2. The system's limits */
+ *   1. Starting a thread
+ *   2. The pool
+ *   3. The limits of macOS
+ *   4. The limits of Linux */
 #include "lib/threads.h"
 
-#include <pthread.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
+#ifdef __APPLE__
+#include <mach/mach.h>
+#include <sys/sysctl.h>
+#undef MIN  // base.h has its own
+#undef MAX
+#endif
 
 #include "lib/base.h"
 
-// ---- 1. The pool ------------------------------------------------------------
+// ---- 1. Starting a thread ---------------------------------------------------
+
+int thread_start(pthread_t *thread, size_t stack_bytes, void *(*run)(void *), void *argument) {
+    pthread_attr_t attributes;
+    pthread_attr_init(&attributes);
+    pthread_attr_setstacksize(&attributes, stack_bytes);
+    if (!thread) pthread_attr_setdetachstate(&attributes, PTHREAD_CREATE_DETACHED);
+
+    pthread_t unwanted;
+    int failure = pthread_create(thread ? thread : &unwanted, &attributes, run, argument);
+    pthread_attr_destroy(&attributes);
+    return failure;
+}
+
+// ---- 2. The pool ------------------------------------------------------------
 
 enum { MAX_THREADS = 512 };
 static const double SPIN_SECONDS = 200e-6;  // longer than the gaps within a step; then a thread sleeps
@@ -143,7 +165,7 @@ Pool *pool_open(int threads) {
     while (pool->size < MIN(threads, MAX_THREADS)) {
         Worker *worker = &pool->workers[pool->size];
         worker->pool = pool;
-        if (pthread_create(&worker->thread, NULL, worker_main, worker) != 0) break;
+        if (thread_start(&worker->thread, USUAL_STACK, worker_main, worker) != 0) break;
         pool->size++;
     }
     return pool;
@@ -184,7 +206,43 @@ void pool_run(Pool *pool, int count, Task *task, void *context) {
     signal_wait(&pool->finished, loop);
 }
 
-// ---- 2. The system's limits -------------------------------------------------
+#ifdef __APPLE__
+// ---- 3. The limits of macOS -------------------------------------------------
+
+size_t system_number(const char *name) {
+    // Some have 32 bits. Those fill the low half, since every Mac is little-endian.
+    size_t number = 0;
+    size_t bytes = sizeof number;
+    return sysctlbyname(name, &number, &bytes, NULL, 0) == 0 ? number : 0;
+}
+
+// Apple's efficiency cores are several times slower, and each loop would wait for the tasks in their hands.
+int usable_cores(void) {
+    size_t fast_cores = system_number("hw.perflevel0.physicalcpu");
+    return fast_cores ? (int)fast_cores : (int)sysconf(_SC_NPROCESSORS_ONLN);
+}
+
+void usable_memory(size_t *available, size_t *total) {
+    *total = system_number("hw.memsize");
+
+    // The kernel counts its pages by their use. If it does not answer, all the counts stay 0.
+    vm_statistics64_data_t pages = {0};
+    mach_msg_type_number_t words = HOST_VM_INFO64_COUNT;
+    host_statistics64(mach_host_self(), HOST_VM_INFO64, (host_info64_t)&pages, &words);
+
+    // It can drop a file's pages. It cannot drop programs' own, compressed or not, nor those that are wired.
+    size_t kept = (size_t)pages.internal_page_count + pages.compressor_page_count + pages.wire_count;
+    *available = *total - MIN(kept * vm_kernel_page_size, *total);
+}
+
+void advise_huge_pages(void *mapping, size_t bytes, bool wanted) {
+    (void)mapping;
+    (void)bytes;
+    (void)wanted;
+}
+
+#else
+// ---- 4. The limits of Linux -------------------------------------------------
 // In a container the machine's own figures mislead: Linux holds the process to those of its control group
 // (cgroup), a folder of small files under /sys/fs/cgroup. Versions 1 and 2 name these files differently. A
 // missing file reads as 0, so the sum of the two versions' figures is whichever one is there.
@@ -267,3 +325,8 @@ void usable_memory(size_t *available, size_t *total) {
     *available = (size_t)spare;
     *total = (size_t)all;
 }
+
+void advise_huge_pages(void *mapping, size_t bytes, bool wanted) {
+    madvise(mapping, bytes, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+#endif

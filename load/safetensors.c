@@ -86,7 +86,7 @@ static bool read_tensor(Tensor *t, const cJSON *entry, Slice data, Error *error)
     // Its bytes must lie within the file, and be as many as its shape implies.
     if ((size_t)end > data.length)
         return fail(error, "it is cut short: tensor %s ends %zu bytes past its end. Download it again", name,
-                    end - data.length);
+                    (size_t)(end - data.length));
     t->data = data.data + begin;
     t->bytes = end - begin;
     if (t->is_float && t->bytes != t->count * type_size(t->type))

@@ -54,12 +54,21 @@ static void list_sets(SimdSet *sets) {
 }
 
 #else
+// An Arm CPU tells its features only to the system, so that is whom to ask.
+#ifdef __APPLE__
+#include "lib/threads.h"
+static bool has_dot(void) { return system_number("hw.optional.arm.FEAT_DotProd"); }
+static bool has_i8mm(void) { return system_number("hw.optional.arm.FEAT_I8MM"); }
+#else
 #include <sys/auxv.h>
+static bool has_dot(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
+static bool has_i8mm(void) { return getauxval(AT_HWCAP2) & HWCAP2_I8MM; }
+#endif
 extern const CpuKernels cpu_neon_i8mm, cpu_neon_dot, cpu_neon;
 
 static void list_sets(SimdSet *sets) {
-    const bool dot = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
-    const bool i8mm = dot && (getauxval(AT_HWCAP2) & HWCAP2_I8MM);
+    const bool dot = has_dot();
+    const bool i8mm = dot && has_i8mm();
     sets[0] = (SimdSet){.kernels = &cpu_neon_i8mm, .can_run = i8mm};
     sets[1] = (SimdSet){.kernels = &cpu_neon_dot, .can_run = dot};
     sets[2] = (SimdSet){.kernels = &cpu_neon, .can_run = true};
