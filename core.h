@@ -369,6 +369,8 @@ Backend *cuda_open(const Workload *workload, Error *error);
 
 // ---- 4. The model: load/model.c opens it, and run.c runs it ----------------
 
+typedef struct Archive Archive;  // cached prefixes on disk: see load/archive.h
+
 typedef struct {
     int vocab_size;
     Limits limits;
@@ -380,6 +382,7 @@ typedef struct {
     double active_bytes, active_flops;  // one token's reading, and its arithmetic in the layers' matrices
     int n_layers, hidden_size;
     uint64_t steering_hash;  // of all that --steer adds; 0 if that is nothing
+    Archive *archive;        // with --prefix-cache-dir; else NULL
 } ModelInfo;
 
 typedef struct Model Model;

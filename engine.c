@@ -10,10 +10,11 @@
  *   4. The scheduler        who is in a step: continuous batching, admission, preemption, chunked prefill
  *   5. A step               run the batch, draw the tokens, report them
  *
- * Those five are a whole engine. The last two can be skipped, and so can every call to them:
+ * Those five are a whole engine. The last three can be skipped, and so can every call to them:
  *
  *   6. Recurrent states     what a hybrid model needs besides keys and values
  *   7. Speculative decoding guess ahead, so that one step can yield several tokens
+ *   8. Prefixes on disk     a prefix cache that outlives the process
  *
  * api/library.c starts the thread and checks each request. All locks are in api/mailbox.c. */
 #include <assert.h>
@@ -22,6 +23,7 @@
 #include "api/mailbox.h"
 #include "core.h"
 #include "lib/widths.h"
+#include "load/archive.h"
 
 // ---- 1. Sequences -----------------------------------------------------------
 // A sequence is a prompt and one reply to it. Its tokens up to n_computed have been through the model, and
@@ -73,6 +75,7 @@ struct Sequence {
 
     Recurrence recurrence;
     Drafts drafts;
+    Trail *trail;  // with --prefix-cache-dir (section 8); else NULL
 };
 
 typedef ARRAY(Sequence *) Sequences;
@@ -169,6 +172,9 @@ static void choose_drafts(EngineCore *e);
 static int schedule_drafts(EngineCore *e, Sequence *s);
 static bool accept_draft(EngineCore *e, Chunk *chunk, int drawn);
 
+// The call to section 8. Without --prefix-cache-dir it does nothing, nor does any to an archive or a trail.
+static void restore_prefix(EngineCore *e, Sequence *s);
+
 // ---- 2. The paged KV cache --------------------------------------------------
 // Attention needs the key and the value of every earlier token, so they are kept: the KV cache. Nobody knows
 // how long a reply will be, so the cache is cut into pages of PAGE_TOKENS (32) positions, and a sequence
@@ -256,6 +262,8 @@ static bool reserve_pages(EngineCore *e, Sequence *s, int n_tokens, int spare) {
 
 // Gives up all that a sequence has in the cache. Its tokens stay, so it could be computed again.
 static void release_cache(EngineCore *e, Sequence *s) {
+    trail_leave(s->trail, s->page_table.items);
+
     // The last page goes first, to be evicted first: it is of no use without those before it.
     for (int i = s->page_table.count - 1; i >= 0; i--) allocator_release(&e->pages, s->page_table.items[i]);
     release_state(e, s);
@@ -318,6 +326,7 @@ static void evict_page(EngineCore *e, int page) {
     *link = label->next;
     e->pages.leases[page].cached = false;
     drop_snapshot(e, page);
+    archive_forget_page(e->info.archive, page);
 }
 
 // The parent of a sequence's first unpublished page. For its very first that is the request's salt, with a
@@ -378,7 +387,7 @@ static void reuse_prefix(EngineCore *e, Sequence *s) {
         n_hits++;
         if (can_resume_after(e, page)) n_usable = n_hits;
     }
-    s->n_matched = n_hits * PAGE_TOKENS;
+    s->n_matched = MAX(n_hits, trail_pages_found(s->trail)) * PAGE_TOKENS;
     if (n_usable == s->n_published) return;
 
     // Put those pages in its table, and go on from their end.
@@ -448,6 +457,7 @@ static void start_sequence(EngineCore *e, Sequence *s) {
     s->frame = NONE;
     if (r->constraint.start) s->constraint = r->constraint.start(r->constraint.grammar);
     start_recurrence(e, s);
+    if (is_shareable(e, s)) s->trail = trail_open(e->info.archive, r, &s->tokens, e->snapshot_slots);
 }
 
 // Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
@@ -585,6 +595,7 @@ static Sequence *next_prefill(const EngineCore *e) {
     for (int i = 0; i < e->running.count; i++) {
         Sequence *s = e->running.items[i];
         if (s->last_step == e->n_steps) continue;  // it is in this batch already
+        if (trail_is_reading(s->trail)) continue;
         if (!best || (shortest_first && pending(s) < pending(best))) best = s;
     }
     return best;
@@ -867,6 +878,7 @@ static bool run_batch(EngineCore *e, Error *error) {
         assert(s->n_computed <= s->tokens.count);
         publish_pages(e, s);
         keep_states(e, &e->chunks[i]);
+        trail_save(s->trail, s->page_table.items, s->n_published);
     }
     return ok;
 }
@@ -893,6 +905,7 @@ static void close_sequence(Sequence *s) {
     free(s->tokens.items);
     free(s->page_table.items);
     lookup_close(s->drafts.lookup);
+    trail_close(s->trail);
     job_release(s->job);  // its reader may free the job, and s with it, from here on
 }
 
@@ -914,15 +927,18 @@ static void retire_finished(EngineCore *e) {
 // The engine's thread calls this again and again, for as long as any sequence is unfinished.
 bool engine_core_step(EngineCore *e, Error *error) {
     e->n_steps++;
+    archive_begin_step(e->info.archive);
     Job *job;
     while ((job = inbox_take(e->inbox))) enqueue(e, job);
 
     admit(e);
+    for (int i = 0; i < e->running.count; i++) restore_prefix(e, e->running.items[i]);
     make_room(e);
     build_batch(e);
     bool ok = true;
     if (e->batch.n_tokens) ok = run_batch(e, error);
     retire_finished(e);
+    archive_end_step(e->info.archive);
     return ok;
 }
 
@@ -1063,6 +1079,7 @@ static void drop_snapshot(EngineCore *e, int page) {
     assert(e->slots.leases[slot].cached && e->snapshot_pages[slot] == page);
     e->snapshot_slots[page] = NO_SLOT;
     unlist_waypoint(e, page);
+    archive_forget_state(e->info.archive, slot);
 
     // If the slot is free, this moves it to the front of the free list.
     allocator_retain(&e->slots, slot);
@@ -1388,4 +1405,23 @@ static void propose_drafts(EngineCore *e, double step_seconds) {
     if (is_timed(e) && only_decodes)
         widths_learn(&e->widths, e->batch.n_spans, e->batch.n_tokens, step_seconds);
     if (e->info.has_drafter) draft_with_mtp(e, step_seconds);
+}
+
+// ---- 8. Prefixes on disk ----------------------------------------------------
+
+// Before a sequence's first step: load/archive.c fills its pages, and it goes on as if it had computed them.
+static void restore_prefix(EngineCore *e, Sequence *s) {
+    int n_pages = s->last_step ? 0 : trail_read_pages(s->trail, s->page_table.items, s->n_published);
+    if (n_pages <= s->n_published) return;
+
+    int slot = is_hybrid(e) ? take_slot(e) : NO_SLOT;
+    if (!trail_read_state(s->trail, slot)) {
+        allocator_release(&e->slots, slot);
+        return;
+    }
+    replace_state(e, s, slot);
+    s->n_computed = n_pages * PAGE_TOKENS;
+    s->n_matched = s->n_computed;
+    publish_pages(e, s);
+    if (is_hybrid(e)) keep_snapshot(e, s, s->n_computed, slot);
 }

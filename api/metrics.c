@@ -8,6 +8,7 @@
 #include <pthread.h>
 
 #include "api/api.h"
+#include "load/archive.h"
 
 // ---- 1. Counting ------------------------------------------------------------
 
@@ -115,11 +116,21 @@ static void write_finishes(Text *out, const char *labels) {
                     reason_names[i], (long long)counted.finishes[i]);
 }
 
+typedef struct {
+    const char *name, *help;
+    double value;
+} Figure;
+
+// A counter only ever rises, and its name says so. A gauge goes up and down.
+static void write_figures(Text *out, const Figure *figures, size_t count, const char *labels) {
+    for (const Figure *f = figures; f < figures + count; f++) {
+        describe(out, f->name, strstr(f->name, "_total") ? "counter" : "gauge", f->help);
+        text_printf(out, "vllm:%s{%s} %.15g\n", f->name, labels, f->value);
+    }
+}
+
 static void write_engine(Text *out, Statistics s, const char *labels) {
-    const struct {
-        const char *name, *help;
-        double value;
-    } values[] = {
+    const Figure figures[] = {
         {"num_requests_running", "Choices in progress.", s.running},
         {"num_requests_waiting", "Choices in the queue.", s.waiting},
         {"kv_cache_usage_perc", "The share of pages in use, from 0 to 1.", s.cache_in_use},
@@ -135,13 +146,17 @@ static void write_engine(Text *out, Statistics s, const char *labels) {
         {"spec_decode_num_draft_tokens_total", "Guesses checked.", (double)s.drafted},
         {"spec_decode_num_accepted_tokens_total", "Guesses that were right.", (double)s.drafts_accepted},
     };
+    write_figures(out, figures, COUNT(figures), labels);
+}
 
-    // A counter only ever rises, and its name says so. A gauge goes up and down.
-    for (size_t i = 0; i < COUNT(values); i++) {
-        const char *type = strstr(values[i].name, "_total") ? "counter" : "gauge";
-        describe(out, values[i].name, type, values[i].help);
-        text_printf(out, "vllm:%s{%s} %.15g\n", values[i].name, labels, values[i].value);
-    }
+static void write_archive(Text *out, ArchiveCounts c, const char *labels) {
+    const Figure figures[] = {
+        {"prefix_cache_dir_loaded_tokens_total", "Tokens whose pages were read from disk.",
+         (double)c.tokens_loaded},
+        {"prefix_cache_dir_pending", "Pages and states on their way to the disk.", c.pending},
+        {"prefix_cache_dir_failures_total", "Writes that the system refused.", (double)c.failures},
+    };
+    write_figures(out, figures, COUNT(figures), labels);
 }
 
 void serve_metrics(Exchange *x) {
@@ -151,6 +166,8 @@ void serve_metrics(Exchange *x) {
     json_quote(&labels, slice_of(x->service->name));
 
     write_engine(&x->out, engine_statistics(x->service->engine), labels.data);
+    Archive *archive = engine_model(x->service->engine)->archive;
+    if (archive) write_archive(&x->out, archive_counts(archive), labels.data);
 
     pthread_mutex_lock(&counted.lock);
     write_finishes(&x->out, labels.data);

@@ -1,10 +1,12 @@
 /* memory.c: shares out a device's memory: activations for the largest step, and a cache as large as fits.
  *
  *   1. Activations
- *   2. The cache     pages of keys and values, and slots of recurrent state */
+ *   2. The cache     pages of keys and values, and slots of recurrent state
+ *   3. Copies        one page or slot, to the host and back */
 #include "load/memory.h"
 
 #include <stdio.h>
+#include <stdlib.h>
 
 static int all_layers(const Model *m) { return m->n_layers + (m->has_drafter ? 1 : 0); }
 
@@ -262,4 +264,65 @@ bool memory_for_cache(Model *last, const Options *o, Error *error) {
         }
     }
     return true;
+}
+
+// ---- 3. Copies --------------------------------------------------------------
+
+typedef struct {  // a stretch of one device's memory
+    Backend *backend;
+    char *data;
+    size_t bytes;
+} Stretch;
+
+typedef ARRAY(Stretch) Stretches;
+
+static void add_stretch(Stretches *out, const Model *stage, void *array, size_t bytes, Cell cell) {
+    if (bytes) PUSH(out, (Stretch){stage->backend, (char *)array + cell.number * bytes, bytes});
+}
+
+// Lists a cell's parts in the order of the layers, however those are shared among cards.
+static void find_cell(Stretches *out, const Model *stage, Cell cell) {
+    if (stage->previous) find_cell(out, stage->previous, cell);
+    for (int i = 0; i < all_layers(stage); i++) {
+        const Layer *w = &stage->layers[i];
+        if (w->recurrent != cell.is_slot) continue;
+        if (w->recurrent) {
+            add_stretch(out, stage, w->delta_net.conv_history, history_bytes(&w->delta_net), cell);
+            add_stretch(out, stage, w->delta_net.states, state_bytes(&w->delta_net), cell);
+        } else if (w->compressed) {
+            add_stretch(out, stage, w->latent.cache, latent_bytes(&w->latent), cell);
+            add_stretch(out, stage, w->latent.indexer.keys, index_bytes(&w->latent.indexer), cell);
+        } else {
+            add_stretch(out, stage, w->attention.keys, key_bytes(&w->attention), cell);
+            add_stretch(out, stage, w->attention.values, key_bytes(&w->attention), cell);
+        }
+    }
+}
+
+bool memory_read_cell(void *host, const Model *last, Cell cell) {
+    Stretches parts = {0};
+    find_cell(&parts, last, cell);
+
+    bool ok = true;
+    char *next = host;
+    for (int i = 0; i < parts.count && ok; i++) {
+        const Stretch *part = &parts.items[i];
+        ok = part->backend->read(part->backend, next, part->data, part->bytes);
+        next += part->bytes;
+    }
+    free(parts.items);
+    return ok;
+}
+
+void memory_write_cell(const Model *last, Cell cell, const void *host) {
+    Stretches parts = {0};
+    find_cell(&parts, last, cell);
+
+    const char *next = host;
+    for (int i = 0; i < parts.count; i++) {
+        const Stretch *part = &parts.items[i];
+        part->backend->write(part->backend, part->data, next, part->bytes);
+        next += part->bytes;
+    }
+    free(parts.items);
 }

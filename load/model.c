@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "load/archive.h"
 #include "load/build.h"
 #include "load/int4.h"
 #include "load/steer.h"
@@ -133,7 +134,7 @@ static Model *open_with_config(const Config *c, Checkpoint *checkpoint, Options 
 }
 
 // The config does not outlive this call. All that the forward pass needs of it is then in the layers.
-Model *model_open(Checkpoint *checkpoint, const Options *o, Error *error) {
+static Model *load_model(Checkpoint *checkpoint, const Options *o, Error *error) {
     // Tensors that cannot be read are no fault of the config's, whose faults come first.
     if (checkpoint->need == HUB_EVERYTHING) checkpoint_read_tensors(checkpoint, &(Error){0});
 
@@ -158,6 +159,25 @@ Model *model_open(Checkpoint *checkpoint, const Options *o, Error *error) {
     return m;
 }
 
+Model *model_open(Checkpoint *checkpoint, const Options *o, Error *error) {
+    if (o->prefix_cache_dir_bytes && !o->prefix_cache_dir) {
+        error_set(error, "--prefix-cache-dir-bytes needs --prefix-cache-dir");
+        return NULL;
+    }
+    if (!o->prefix_cache_dir) return load_model(checkpoint, o, error);
+
+    // The archive comes first, so that a wrong folder fails before a long load.
+    Archive *archive = archive_open(checkpoint, o, error);
+    Model *m = archive ? load_model(checkpoint, o, error) : NULL;
+    if (m && archive_start(archive, m, o, error)) {
+        m->info.archive = archive;
+        return m;
+    }
+    archive_close(archive);
+    model_close(m);
+    return NULL;
+}
+
 const ModelInfo *model_info(const Model *m) { return &m->info; }
 
 Shape model_shape(const Model *m) {
@@ -168,7 +188,9 @@ Shape model_shape(const Model *m) {
 }
 
 void model_close(Model *m) {
-    Int4 *int4 = m ? m->int4 : NULL;
+    if (!m) return;
+    archive_close(m->info.archive);
+    Int4 *int4 = m->int4;
     build_free(m);
     int4_close(int4);
 }

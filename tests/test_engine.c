@@ -4,6 +4,7 @@
 #include "engine.c"
 
 #include "api/library.c"
+#include "load/archive.c"
 #include "tests/test.h"
 
 static void take_step(Engine *e) {
@@ -250,6 +251,36 @@ TEST(simulated_crowds_keep_the_accounts) {
     check_settings("qwen3_5", true, hybrid, COUNT(hybrid), N_SCRIPTS, 350);
 }
 
+// Each start finds what the earlier ones left. A step reads one page for a sequence, so that arrivals,
+// preemptions and cancellations fall in the middle of its reading.
+static void check_restarts(const char *name, int pages, int slots, Options options) {
+    Script scripts[N_SCRIPTS] = {0};
+    run_alone(scripts, N_SCRIPTS, name, true);
+    Path folder = path_join(test_folder(), name);
+    options.prefix_cache_dir = folder.text;
+    options.dummy_weights = true;
+    options.threads = 1;
+
+    for (int start = 0; start < 3; start++) {
+        Engine *e = open_tiny(name, options);
+        Archive *archive = e->core->info.archive;
+        archive->reading_seconds = -1;
+        if (start != 1) shrink(&e->core->pages, pages, 3);
+        if (start != 1 && slots) shrink(&e->core->slots, slots, 3);
+        run_crowd(e, scripts, N_SCRIPTS, 80);
+        CHECK(!start || archive_counts(archive).tokens_loaded, "%s, start %d: nothing was read", name, start);
+        engine_free(e);
+    }
+    for (int i = 0; i < N_SCRIPTS; i++) free(scripts[i].prompt.items);
+}
+
+TEST(a_reply_is_the_same_bits_from_a_prefix_on_disk) {
+    check_restarts("qwen3", 10, 0, (Options){.speculate = SPECULATE_NGRAM});
+    check_restarts("qwen3_5", 12, 4, (Options){0});
+    check_restarts("drafter", 14, 14,
+                   (Options){.speculate = SPECULATE_MTP, .prefix_cache_dir_bytes = 200000});
+}
+
 // ---- Single scenes ----------------------------------------------------------
 
 static void close_all(Engine *e, Job **jobs, Tokens *prompts, int n) {
@@ -312,6 +343,26 @@ TEST(a_prompt_that_does_not_fit_is_overtaken_but_not_starved) {
     for (int turn = 0; turn < 2; turn++) take_step(e);
     CHECK(jobs[1]->sequences->n_computed, "the long one never began");
     close_all(e, jobs, prompts, 4);
+}
+
+TEST(a_reply_flows_while_a_prefix_is_read_from_disk) {
+    Path folder = path_join(test_folder(), "flowing");
+    Options options = {.threads = 1, .dummy_weights = true, .prefix_cache_dir = folder.text};
+    for (int start = 0; start < 2; start++) {
+        Engine *e = open_tiny("qwen3", options);
+        e->core->info.archive->reading_seconds = -1;
+        Tokens prompts[2] = {{0}};
+        Job *jobs[2] = {submit_long(e, &prompts[0], 5, 10), submit_long(e, &prompts[1], 170, 11)};
+        for (int step = 1; step <= 5; step++) {
+            e->core->seconds_per_token = 1e-9;
+            take_step(e);
+            const Sequence *reply = jobs[0]->sequences;
+            CHECK(reply->usage.completion == step, "%d tokens in %d steps", reply->usage.completion, step);
+            CHECK(jobs[1]->sequences->has_run == (!start || step == 5), "start %d, step %d", start, step);
+        }
+        CHECK(jobs[1]->sequences->usage.cached == 160 * start, "%d cached", jobs[1]->sequences->usage.cached);
+        close_all(e, jobs, prompts, 2);
+    }
 }
 
 // The picture in engine.c's section 4.
