@@ -1,23 +1,24 @@
 /* commands.h: the command line. main.c has the table of commands, and these files do their work:
  *
- *   flags.c      the arguments -> Settings
- *   pasted.c     other engines' flags, whose values need translating
- *   service.c    Settings -> a loaded model; `serve` and `pull`
- *   console.c    standard input and output
- *   terminal.c   `run` and `chat`
- *   filters.c    `tokenize` and `template`
- *   measure.c    `bench` and `perplexity`, with roofline.c for the machine's limits
- *   divergence.c `perplexity --against`
- *   trace.c      `trace`
- *   shelf.c      `list` and `rm`
- *   help.c       --help and `manual`, from the tables of commands and flags
- *   completions.c `completions`, from the same */
+ *   flags.c        the arguments -> Settings
+ *   pasted.c       other engines' flags, whose values need translating
+ *   help.c         --help and `manual`, from the tables of commands and flags
+ *   completions.c  `completions`, from the same
+ *   console.c      standard input and output (console.h)
+ *   service.c      Settings -> a loaded model; `serve` and `pull`
+ *   terminal.c     one reply, shown as it comes (terminal.h)
+ *   one_shot.c     `run`
+ *   repl.c         `chat`, with saved_chat.c for its files, editor.c for its lines and keyboard.c for its
+ * keys filters.c      `tokenize` and `template` measure.c      `bench` and `perplexity`, with roofline.c for
+ * the machine's limits divergence.c   `perplexity --against` trace.c        `trace` shelf.c        `list` and
+ * `rm` */
 #ifndef PONDER_COMMANDS_H
 #define PONDER_COMMANDS_H
 
 #include <stdio.h>
 
 #include "api/api.h"
+#include "api/console.h"
 
 // One bit for each command, so that a flag can say which ones it belongs to.
 enum {
@@ -66,6 +67,7 @@ typedef struct {
     // run and chat
     const char *system;
     bool raw;
+    bool wants_stdin;  // a - was among the arguments
 
     // trace
     bool lens, as_chat;
@@ -124,12 +126,6 @@ bool service_open(Settings *s, Error *error);  // fills in s->service
 
 // divergence.c
 bool print_divergence(const Settings *s, Slice text, Error *error);
-
-// console.c
-bool read_stdin(Text *out, Error *error);
-bool check_utf8(Slice bytes, const char *what, Error *error);
-void console_show(FILE *file, Slice text, bool dim);
-void show_error(const Error *error);
 
 CommandFunction command_serve, command_pull, command_run, command_chat;
 CommandFunction command_tokenize, command_template, command_bench, command_perplexity;

@@ -1,13 +1,16 @@
-/* console.c: standard input and output, for every command. */
+/* console.c: see console.h. */
+#include "api/console.h"
+
 #include <errno.h>
-#include <stdlib.h>
 #include <unistd.h>
 
-#include "api/commands.h"
+#include "lib/unicode.h"
 
 enum { MAX_INPUT = 1 << 30 };
 
 bool read_stdin(Text *out, Error *error) {
+    if (isatty(STDIN_FILENO)) fputs("ponder: type the input, and then Ctrl-D on a line of its own\n", stderr);
+
     text_truncate(out, 0);
     char block[65536];
     while (!feof(stdin) && !ferror(stdin)) {
@@ -24,6 +27,22 @@ bool check_utf8(Slice bytes, const char *what, Error *error) {
     if (valid < bytes.length) return fail(error, "%s is not UTF-8: see byte %zu", what, valid);
     return true;
 }
+
+Slice without_byte_order_mark(Slice text) {
+    return has_prefix(text, "\xef\xbb\xbf") ? (Slice){text.data + 3, text.length - 3} : text;
+}
+
+void put_unix_lines(Text *out, Slice text) {
+    for (size_t i = 0; i < text.length; i++) {
+        if (text.data[i] != '\r') {
+            text_put_char(out, text.data[i]);
+        } else if (i + 1 == text.length || text.data[i + 1] != '\n') {
+            text_put_char(out, '\n');
+        }
+    }
+}
+
+bool terminal_knows_escapes(void) { return strcmp(environment_or("TERM", ""), "dumb") != 0; }
 
 // A terminal obeys control characters, and a model may write any. So they are shown, not sent.
 static void show_harmlessly(FILE *file, Slice text) {
@@ -51,7 +70,7 @@ static void show_harmlessly(FILE *file, Slice text) {
 void console_show(FILE *file, Slice text, bool dim) {
     if (!isatty(fileno(file))) {
         fwrite(text.data, 1, text.length, file);
-    } else if (dim && !getenv("NO_COLOR")) {
+    } else if (dim && terminal_knows_escapes() && !environment_or("NO_COLOR", NULL)) {
         fputs("\033[2m", file);
         show_harmlessly(file, text);
         fputs("\033[0m", file);

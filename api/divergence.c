@@ -13,6 +13,7 @@
 #include <stdlib.h>
 
 #include "api/commands.h"
+#include "lib/progress.h"
 #include "load/checkpoint.h"
 
 // ---- 1. The two models ------------------------------------------------------
@@ -89,6 +90,8 @@ typedef struct {
     int *pages;  // a window's: 0, 1, 2...
     int count, n_same_best;
     double sum, sum_of_squares;  // of each token's divergence
+    int n_tokens;                // of the whole text
+    Progress progress;
 } Comparison;
 
 // Runs `count` tokens of a window from `position` on, with logits for each.
@@ -143,6 +146,7 @@ static bool compare_window(Comparison *c, const int *window, int length, Error *
     const int step = MIN(STEP, model_info(c->model.model)->limits.max_outputs);
     for (int position = 0; position < length - 1; position += step) {
         const int count = MIN(step, length - 1 - position);
+        progress_show(&c->progress, "ponder: comparing: %d of %d tokens", c->count, c->n_tokens);
         if (!read_step(&c->reference, c->pages, window, position, count, error)) return false;
         if (!read_step(&c->model, c->pages, window, position, count, error)) return false;
 
@@ -182,10 +186,15 @@ static bool compare_text(Comparison *c, const Settings *s, const Tokens *ids, Er
     c->pages = allocate(CEIL_DIV(width, PAGE_TOKENS), sizeof *c->pages);
     for (int i = 0; i < CEIL_DIV(width, PAGE_TOKENS); i++) c->pages[i] = i;
 
-    for (int first = 0; first < ids->count - 1; first += width)
-        if (!compare_window(c, ids->items + first, MIN(width, ids->count - first), error)) return false;
-    print_comparison(c, width, s->json);
-    return true;
+    c->n_tokens = ids->count;
+    c->progress = progress_start();
+    bool ok = true;
+    for (int first = 0; ok && first < ids->count - 1; first += width)
+        ok = compare_window(c, ids->items + first, MIN(width, ids->count - first), error);
+    progress_end(&c->progress);
+
+    if (ok) print_comparison(c, width, s->json);
+    return ok;
 }
 
 bool print_divergence(const Settings *s, Slice text, Error *error) {

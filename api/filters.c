@@ -4,6 +4,7 @@
 
 #include "api/commands.h"
 #include "api/writing.h"
+#include "lib/unicode.h"
 #include "load/checkpoint.h"
 
 static Checkpoint *open_without_weights(const Settings *s, Error *error) {
@@ -14,8 +15,6 @@ static Checkpoint *open_without_weights(const Settings *s, Error *error) {
     }
     return checkpoint;
 }
-
-static void print(const Text *text) { fwrite(text_slice(text).data, 1, text->length, stdout); }
 
 // ---- tokenize ---------------------------------------------------------------
 
@@ -69,7 +68,7 @@ bool command_tokenize(Settings *s, Error *error) {
     Text out = {0};
     bool ok = read_stdin(&input, error);
     if (ok) ok = convert(&out, s, checkpoint->tokenizer, text_slice(&input), error);
-    if (ok) print(&out);
+    if (ok) console_show(stdout, text_slice(&out), false);
 
     text_free(&input);
     text_free(&out);
@@ -92,9 +91,11 @@ static bool print_prompt(const Chat *chat, Slice input, Error *error) {
     if (!ok) error_set(error, "%s", problem.error.message);
 
     // The breaks inside a user's control tokens are for the tokenizer, not for a reader.
-    for (size_t i = 0; ok && i < prompt.length; i++)
-        if (prompt.data[i] != TOKEN_BREAK) putchar(prompt.data[i]);
+    Text shown = {0};
+    replace_all(&shown, text_slice(&prompt), TOKEN_BREAK, "");
+    if (ok) console_show(stdout, text_slice(&shown), false);
 
+    text_free(&shown);
     text_free(&prompt);
     ask_free(&ask);
     cJSON_Delete(request);

@@ -521,8 +521,12 @@ static bool read_operand(Settings *s, int command, const char *argument, Error *
         s->model = argument;
     } else if (command == COMPLETIONS && !s->shell) {
         s->shell = argument;
+    } else if (command == RUN && !strcmp(argument, "-")) {
+        s->wants_stdin = true;
     } else if (command & (RUN | TRACE) && !s->prompt) {
         s->prompt = argument;
+    } else if (command & (RUN | TRACE)) {
+        return fail(error, "one argument too many: %s. Put the prompt in quotes", argument);
     } else {
         return fail(error, "one argument too many: %s. See --help", argument);
     }
@@ -587,7 +591,7 @@ static bool conclude_api_key(Settings *s, Error *error) {
     if (!given) return true;
 
     static const char white[] = " \t\r\n";
-    if (starts_with(given, "\xef\xbb\xbf")) given += 3;  // a byte-order mark
+    given = without_byte_order_mark(slice_of(given)).data;
     Text *key = &s->api_key;
     text_put(key, given + strspn(given, white));
     while (key->length && strchr(white, key->data[key->length - 1])) text_truncate(key, key->length - 1);

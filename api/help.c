@@ -67,6 +67,8 @@ static const Definition variables[] = {
     {"PONDER_MODELS", "where models are kept, as with --download-dir"},
     {"PONDER_API_KEY", "the key that the server requires, as with --api-key"},
     {"PONDER_SIMD", "the instruction set to use, in place of the best that the CPU has"},
+    {"PONDER_HISTORY",
+     "the file for the lines typed in chats (~/.local/state/ponder/history); empty for none"},
     {"HF_TOKEN", "a Hugging Face token, for gated and private models"},
     {"HF_ENDPOINT", "a mirror of the Hugging Face hub"},
     {"NO_COLOR", "if it is set, thoughts are not dimmed"},
@@ -83,6 +85,7 @@ static const Definition statuses[] = {
 static const Definition examples[] = {
     {"ponder chat HuggingFaceTB/SmolLM3-3B -q int4", "talk with a small thinking model, in 4 bits"},
     {"git diff | ponder run MODEL \"Describe this change\"", "answer a prompt about piped text"},
+    {"slow-command | ponder run MODEL \"Sum up\" -", "the same, however long the text takes to come"},
     {"ponder serve MODEL --port 8080", "serve the API at http://127.0.0.1:8080/v1, and a chat page at /"},
     {"source <(ponder completions bash)", "let this shell's Tab key complete commands, flags and models"},
     {0},

@@ -9,6 +9,7 @@
 
 #include "api/commands.h"
 #include "api/roofline.h"
+#include "lib/progress.h"
 #include "load/checkpoint.h"
 
 // ---- 1. The model -----------------------------------------------------------
@@ -23,6 +24,7 @@ typedef struct {
     int n_pages;        // of each sequence
     int *pages;         // (sequences, n_pages)
     Roofline *machine;  // for trying its limits; NULL on a GPU
+    Progress progress;  // of the test that runs
 } Bench;
 
 typedef struct {  // one row of the results: sequences that go from position `depth` to `depth + count`
@@ -90,21 +92,29 @@ static void try_limits(Timing *t, const Bench *b) {
     t->per_flop += per_flop;
 }
 
+static void show_position(Bench *b, const BenchTest *test, int position) {
+    progress_show(&b->progress, "ponder: %s: %d of %d tokens", test->name, position,
+                  test->depth + test->count);
+}
+
 // Brings the sequences to their starting depth, untimed.
-static bool fill_cache(const Bench *b, const BenchTest *test, Error *error) {
+static bool fill_cache(Bench *b, const BenchTest *test, Error *error) {
     const int chunk = b->info->limits.max_tokens / test->n_sequences;
-    for (int position = 0; position < test->depth; position += chunk)
+    for (int position = 0; position < test->depth; position += chunk) {
+        show_position(b, test, position);
         if (!bench_step(b, test->n_sequences, position, MIN(chunk, test->depth - position), error))
             return false;
+    }
     return true;
 }
 
-static bool time_steps(Timing *t, const Bench *b, const BenchTest *test, Error *error) {
+static bool time_steps(Timing *t, Bench *b, const BenchTest *test, Error *error) {
     const int end = test->depth + test->count;
     double since_trial = 0;
     try_limits(t, b);
 
     for (int position = test->depth; position < end; position += test->chunk) {
+        show_position(b, test, position);
         double start = clock_seconds();
         if (!bench_step(b, test->n_sequences, position, MIN(test->chunk, end - position), error))
             return false;
@@ -196,8 +206,13 @@ static bool run_tests(Bench *b, Error *error) {
     for (const BenchTest *test = tests; test < tests + COUNT(tests); test++) {
         if (!test->count) continue;
         Timing timing = {0};
-        if (!fill_cache(b, test, error)) return false;
-        if (!time_steps(&timing, b, test, error)) return false;
+
+        // A step may be long, and cannot be broken into for a word. So the first is announced at once.
+        b->progress = progress_start();
+        if (b->progress.on_terminal) b->progress.next_time = 0;
+        bool ok = fill_cache(b, test, error) && time_steps(&timing, b, test, error);
+        progress_end(&b->progress);
+        if (!ok) return false;
         print_result(b, test, &timing);
     }
     return true;
@@ -291,7 +306,9 @@ static void bench_stream(const Settings *s, const Tokenizer *t) {
 
     // The rows take turns, so that a slow spell of the machine hits them all. Each keeps its best round.
     double best[COUNT(lists)][COUNT(lengths)];
+    Progress progress = progress_start();
     for (int round = 0; round < STREAM_ROUNDS; round++) {
+        progress_show(&progress, "ponder: round %d of %d", round + 1, STREAM_ROUNDS);
         for (size_t list = 0; list < COUNT(lists); list++) {
             for (size_t length = 0; length < COUNT(lengths); length++) {
                 double ns = replay(&markers, ids, lengths[length], &lists[list]);
@@ -299,6 +316,7 @@ static void bench_stream(const Settings *s, const Tokenizer *t) {
             }
         }
     }
+    progress_end(&progress);
 
     for (size_t list = 0; list < COUNT(lists); list++)
         for (size_t length = 0; length < COUNT(lengths); length++)
@@ -373,7 +391,17 @@ bool command_bench(Settings *s, Error *error) {
 typedef struct {
     double sum;
     int count;
+    int n_tokens;  // of the whole text
+    Progress progress;
 } LogprobSum;
+
+static const Event *next_event(LogprobSum *total, Engine *engine, Job *job) {
+    do {
+        int done = (int)engine_statistics(engine).prefilled_tokens;
+        progress_show(&total->progress, "ponder: scoring: %d of %d tokens", done, total->n_tokens);
+    } while (!job_wait(job, 0.1));
+    return job_next(job);
+}
 
 // Adds the logprobs of a window's tokens but the first, which has nothing before it.
 static bool score_window(LogprobSum *total, Engine *engine, const Tokens *window, Error *error) {
@@ -387,7 +415,7 @@ static bool score_window(LogprobSum *total, Engine *engine, const Tokens *window
 
     bool ok = true;
     const Event *e;
-    while ((e = job_next(job))) {
+    while ((e = next_event(total, engine, job))) {
         if (e->kind == EVENT_PROMPT_TOKEN) {
             total->sum += e->score.logprob;
             total->count++;
@@ -403,11 +431,14 @@ static bool print_perplexity(const Settings *s, Engine *engine, const Tokens *id
     if (ids->count < 2) return fail(error, "the text on standard input must have two tokens or more");
     const int width = MIN(s->window, engine_model(engine)->limits.max_context);
 
-    LogprobSum total = {0};
-    for (int first = 0; first < ids->count - 1; first += width) {
+    LogprobSum total = {.n_tokens = ids->count, .progress = progress_start()};
+    bool ok = true;
+    for (int first = 0; ok && first < ids->count - 1; first += width) {
         Tokens window = {.items = ids->items + first, .count = MIN(width, ids->count - first)};
-        if (!score_window(&total, engine, &window, error)) return false;
+        ok = score_window(&total, engine, &window, error);
     }
+    progress_end(&total.progress);
+    if (!ok) return false;
 
     printf(s->json ? "{\"perplexity\":%.6f,\"tokens\":%d,\"window\":%d}\n"
                    : "perplexity %.4f over %d tokens, in windows of %d\n",
@@ -429,13 +460,14 @@ static bool score_text(Settings *s, Slice text, Error *error) {
 }
 
 bool command_perplexity(Settings *s, Error *error) {
-    Text text = {0};
-    bool ok = read_stdin(&text, error);
+    Text input = {0};
+    bool ok = read_stdin(&input, error);
+    Slice text = without_byte_order_mark(text_slice(&input));
     if (ok && s->against) {
-        ok = print_divergence(s, text_slice(&text), error);
+        ok = print_divergence(s, text, error);
     } else if (ok) {
-        ok = score_text(s, text_slice(&text), error);
+        ok = score_text(s, text, error);
     }
-    text_free(&text);
+    text_free(&input);
     return ok;
 }

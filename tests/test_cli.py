@@ -1,16 +1,13 @@
 """The commands, as a person types them."""
 
-import contextlib
 import json
 import os
-import pty
-import select
-import signal
 import subprocess
 
 import checkpoints
 import pytest
 from paths import PONDER
+from screens import Screen
 from serving import Server
 
 COMMANDS = ["serve", "chat", "run", "pull", "tokenize", "template", "bench", "perplexity"]
@@ -187,62 +184,58 @@ def test_run_prints_the_answer_and_puts_the_thinking_aside(models):
     )
 
 
+JOINED = script("the notes\nend\n\nSum up") + "~"  # the empty line is one token
+NOTES, QUESTION = JOINED.split("\n\n")
+
+
+def summing_up(models, *flags):
+    return [PONDER, "run", models / "mimic", QUESTION, "--stop", "$", "-t", "1", *flags]
+
+
+@pytest.mark.parametrize("piped", [NOTES, NOTES + "\n", "\ufeff" + NOTES.replace("\n", "\r\n") + "\r\n"])
+def test_run_gives_the_model_piped_text_and_then_the_prompt(models, tmp_path, piped):
+    (tmp_path / "notes").write_bytes(piped.encode())
+    with (tmp_path / "notes").open() as file:
+        for source in ({"input": piped.encode()}, {"stdin": file}):
+            done = subprocess.run(summing_up(models), capture_output=True, **source)
+            assert done.stdout == b"the notes\nend\n\nSum up\n"
+
+
+def test_a_raw_prompt_follows_piped_text_with_nothing_between(models):
+    assert ponder("run", models / "mimic", "--raw", "-n", 4, "cd".ljust(509, "~"), stdin="ab\n").stdout == "ab\nc\n"
+
+
+def test_run_leaves_a_loop_its_file(models, tmp_path):
+    (tmp_path / "questions").write_text(script("one") + "\n" + script("two") + "\n")
+    loop = 'while read -r question; do "$0" run "$1" "$question" --stop $; done < questions'
+    done = subprocess.run(["sh", "-c", loop, PONDER, models / "mimic"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout == "one\ntwo\n" and done.stderr.count("partly read, so the prompt goes alone") == 1
+
+
+def test_a_silent_pipe_is_given_up_unless_it_was_asked_for_or_a_person_watches(models):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with (
+        subprocess.Popen(summing_up(models, "-"), **pipes) as asked,
+        Screen(*summing_up(models), **pipes) as watched,
+        subprocess.Popen(
+            [PONDER, "run", models / "mimic", script("alone"), "--stop=$"], stderr=subprocess.PIPE, **pipes
+        ) as inherited,
+    ):
+        watched.until("waiting for piped text")
+        assert inherited.stdout.read() == b"alone\n" and b"the prompt goes alone" in inherited.stderr.read()
+        for process in (asked, watched.process):
+            assert process.communicate(NOTES.encode())[0].startswith(b"the notes")
+
+
 @pytest.mark.parametrize("flag", ["--max-tokens", "-n"])
 def test_run_takes_a_limit_under_either_name(models, flag):
     assert ponder("run", models / "mimic", script("abcdef"), flag, 3).stdout == "abc\n"
 
 
-@contextlib.contextmanager
-def chatting(*arguments):
-    """Gives the process, and a function that types a text and reads the screen up to a mark, or to anything."""
-    ours, theirs = pty.openpty()
-    command = [PONDER, "chat", *arguments]
-    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=theirs, stderr=theirs, bufsize=0, env={})
-
-    def until(mark, typed=""):
-        process.stdin.write(typed.encode())
-        seen = b""
-        while mark not in seen if mark else not seen:
-            assert select.select([ours], [], [], 120)[0], seen
-            seen += os.read(ours, 4096)
-        return seen
-
-    try:
-        until(b"> ")
-        yield process, until
-        process.stdin.close()
-        assert process.wait(120) == 0
-    finally:
-        process.kill(), os.close(ours), os.close(theirs)
-
-
-def test_chat_dims_the_thinking_counts_and_outlives_an_error(models):
-    with chatting(models / "mimic", "--stop", "$") as (_, until):
-        screen = until(b"tok/s]", script("<think>hm</think>y\x1b") + "\n")
-        assert b"\x1b[2mh\x1b[0m" in screen and b"y\\x1b" in screen and b"[7 tokens, 4 reasoning, " in screen
-        until(b"maximum context length", "a" * 40000 + "\n")
-        assert b"fine" in until(b"tok/s]", script("fine") + "\n")
-
-
-def test_ctrl_c_ends_the_reply_and_not_the_chat(models):
-    endless = ["--temperature", "0", "--frequency-penalty", "-2", "--presence-penalty", "-2"]
-    with chatting(models / "qwen3-far", *endless) as (process, until):
-        for _ in range(2):
-            until(None, "hello\n")
-            process.send_signal(signal.SIGINT)
-            until(b"interrupted]\r\n\x1b[0m> ")
-
-
 def test_a_file_cannot_drive_the_terminal_through_an_error(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "\x1b[2J\x9b"}))
-    ours, theirs = pty.openpty()
-    subprocess.run([PONDER, "run", tmp_path, "hi"], stderr=theirs)
-    os.write(theirs, b"END")
-    screen = b""
-    while b"END" not in screen:
-        screen += os.read(ours, 4096)
-    assert b"the architecture \\x1b[2J\\x9b is not" in screen
-    os.close(ours), os.close(theirs)
+    with Screen(PONDER, "run", tmp_path, "hi") as screen:
+        assert "\x1b" not in screen.until("the architecture \\x1b[2J\\x9b is not")
 
 
 def test_tokenize_and_back(models):

@@ -1,0 +1,18 @@
+/* console.h: standard input and output, for every command. */
+#ifndef PONDER_CONSOLE_H
+#define PONDER_CONSOLE_H
+
+#include <stdio.h>
+
+#include "lib/base.h"
+
+bool read_stdin(Text *out, Error *error);
+bool check_utf8(Slice bytes, const char *what, Error *error);
+Slice without_byte_order_mark(Slice text);
+void put_unix_lines(Text *out, Slice text);  // appends, with LF for each CRLF or lone CR
+
+bool terminal_knows_escapes(void);
+void console_show(FILE *file, Slice text, bool dim);  // a terminal is shown controls, and does not obey them
+void show_error(const Error *error);
+
+#endif

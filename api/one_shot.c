@@ -1,0 +1,140 @@
+/* one_shot.c: `ponder run`. The answer goes to stdout and all else to stderr, so it can stand in a pipeline.
+ *
+ *   1. The prompt   from the command line, standard input, or both
+ *   2. The reply */
+#include <poll.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "api/terminal.h"
+
+// ---- 1. The prompt ----------------------------------------------------------
+// Beside a prompt, standard input may be meant for the model: cat notes | ponder run MODEL "Sum up". But it
+// may also be merely inherited, from a program that will never write to it or from a loop that is reading it.
+// A
+// "-" among the arguments settles that. Without one we must guess, and say so when we leave any input unread.
+
+enum { NOTICE_SECONDS = 3, PATIENCE_SECONDS = 10 };
+
+static bool input_comes_within(int seconds) {
+    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 1000 * seconds) != 0;
+}
+
+// The writer may be slow, as another model is. So where a person watches, who can end the wait, it has no
+// limit.
+static bool wait_for_pipe(void) {
+    if (isatty(STDERR_FILENO)) {
+        if (!input_comes_within(NOTICE_SECONDS))
+            fputs("ponder: waiting for piped text. If none is meant, add < /dev/null\n", stderr);
+        return true;
+    }
+
+    if (input_comes_within(PATIENCE_SECONDS)) return true;
+    fprintf(stderr,
+            "ponder: warning: no text came on standard input in %d seconds, so the prompt goes alone. "
+            "Add - to wait for it, or < /dev/null not to\n",
+            PATIENCE_SECONDS);
+    return false;
+}
+
+// As in: while read question; do ponder run MODEL "$question"; done < questions
+static bool is_file_for_us(off_t size) {
+    off_t place = lseek(STDIN_FILENO, 0, SEEK_CUR);
+    if (place > 0 && place < size)
+        fputs("ponder: warning: standard input is a file that is partly read, so the prompt goes alone. "
+              "Add - to read the rest, or < /dev/null not to\n",
+              stderr);
+    return place <= 0;
+}
+
+static bool should_read_stdin(const Settings *s) {
+    if (s->wants_stdin || !s->prompt) return true;
+
+    struct stat input;
+    if (fstat(STDIN_FILENO, &input) != 0) return false;
+    if (S_ISREG(input.st_mode)) return is_file_for_us(input.st_size);
+    return (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)) && wait_for_pipe();
+}
+
+// How a file was saved is no part of a message. A raw prompt, though, is continued from its very last byte.
+static bool read_piped_text(Text *out, bool is_raw, Error *error) {
+    Text input = {0};
+    bool ok = read_stdin(&input, error) && check_utf8(text_slice(&input), "standard input", error);
+    Slice text = without_byte_order_mark(text_slice(&input));
+    if (is_raw) {
+        text_add(out, text.data, text.length);
+    } else {
+        put_unix_lines(out, text);
+        while (out->length && out->data[out->length - 1] == '\n') text_truncate(out, out->length - 1);
+    }
+    text_free(&input);
+    return ok;
+}
+
+// The question comes after the text that it is about, where a model heeds it best.
+static bool read_prompt(Text *prompt, const Settings *s, Error *error) {
+    const char *question = s->prompt ? s->prompt : "";
+    if (!check_utf8(slice_of(question), "the prompt", error)) return false;
+    if (should_read_stdin(s) && !read_piped_text(prompt, s->raw, error)) return false;
+
+    if (prompt->length && *question && !s->raw) text_put(prompt, "\n\n");
+    text_put(prompt, question);
+    if (!prompt->length) return fail(error, "the prompt is empty");
+    return true;
+}
+
+// ---- 2. The reply -----------------------------------------------------------
+
+// With no answer there is nothing on stdout, which needs a reason. A cut answer gets one only on a terminal.
+static void explain_ending(const TerminalTurn *turn) {
+    if (!reply_succeeded(&turn->reply)) return;
+    const Usage *usage = &turn->reply.usage;
+    bool is_cut = turn->reply.finish == FINISH_LENGTH;
+
+    if (has_only_thought(turn) && is_cut) {
+        fprintf(
+            stderr,
+            "ponder: no answer: the reply was cut at its limit of %d tokens while the model was thinking. "
+            "Raise --max-tokens, or set --reserve-answer-tokens or --thinking-budget\n",
+            usage->completion);
+    } else if (has_only_thought(turn) && usage->reasoning == usage->completion) {
+        fputs("ponder: no answer: the model stopped inside its thought\n", stderr);
+    } else if (is_cut && isatty(STDERR_FILENO)) {
+        fprintf(stderr, "ponder: the answer was cut at the limit of %d tokens\n", usage->completion);
+    }
+}
+
+static bool run_prompt(const Settings *s, Slice prompt, Error *error) {
+    cJSON *messages = s->raw ? NULL : first_messages(s);
+    TerminalTurn turn = terminal_begin_turn(s, messages);
+    if (s->raw) {
+        ask_add_text(&turn.ask, prompt, true, &turn.problem);
+    } else {
+        cJSON_AddItemToArray(messages, new_message("user", prompt));
+    }
+
+    bool ok = terminal_run_turn(&turn, NULL, stderr);
+    if (ok) {
+        explain_ending(&turn);
+    } else {
+        *error = turn.problem.error;
+    }
+    terminal_free_turn(&turn);
+    cJSON_Delete(messages);
+    return ok;
+}
+
+// The prompt is checked first, so that a bad one fails before a download or a long load.
+bool command_run(Settings *s, Error *error) {
+    if (!s->prompt && !s->wants_stdin && isatty(STDIN_FILENO))
+        return fail(error,
+                    "give a prompt after MODEL, or on standard input. For a conversation, use ponder chat");
+    if (s->raw && s->system) return fail(error, "--system needs a chat template, so it cannot go with --raw");
+
+    Text prompt = {0};
+    bool ok = read_prompt(&prompt, s, error);
+    if (ok) ok = service_open(s, error);
+    if (ok) ok = run_prompt(s, text_slice(&prompt), error);
+    text_free(&prompt);
+    return ok;
+}
