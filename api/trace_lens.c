@@ -59,7 +59,8 @@ enum {
 // Black on one of xterm's colours, from white for a wild guess to blue for a sure one.
 static void start_shade(float probability) {
     static const int shades[] = {231, 195, 153, 117, 75, 33};
-    int step = isfinite(probability) ? (int)lroundf(probability * (COUNT(shades) - 1)) : 0;
+    const int darkest = COUNT(shades) - 1;
+    int step = isfinite(probability) ? (int)lroundf(probability * darkest) : 0;
     printf("\033[38;5;16;48;5;%dm", shades[step]);
 }
 

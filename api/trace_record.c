@@ -122,7 +122,8 @@ static bool find_room(Ending *ending, Trace *t, const Model *m, TraceExtent exte
     lay_out(&measured, m, extent);
 
     // Mapped weights count as free memory, and so does the cache until it is written.
-    double cache = CEIL_DIV(t->n_tokens, PAGE_TOKENS) * m->info.page_bytes;
+    int pages = CEIL_DIV(t->n_tokens, PAGE_TOKENS);
+    double cache = pages * m->info.page_bytes;
     double room = fmax(0, fmin(m->room, memory_left(m->backend, &(Options){0})) - cache);
     if (measured.bytes > room)
         return fail(error,

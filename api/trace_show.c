@@ -13,7 +13,7 @@
 #include "lib/unicode.h"
 #include "load/plain.h"
 
-enum { USUAL_COLUMNS = 80, TOKEN_COLUMNS = 40, N_LIKELIEST = 10 };
+enum { USUAL_COLUMNS = 80, TOKEN_COLUMNS = 40, EXPERTS_A_LINE = 8, N_LIKELIEST = 10 };
 
 int terminal_columns(void) {
     struct winsize size;
@@ -122,7 +122,7 @@ static void describe_mixer(Text *out, const Layer *w) {
     if (w->recurrent) {
         text_printf(out, "DeltaNet %dx%dx%d", delta->value_heads, delta->key_size, delta->value_size);
     } else if (w->compressed) {
-        text_printf(out, "q %dx%d latent %d", latent->heads, latent->plain_size + latent->rotated,
+        text_printf(out, "q %dx%d MLA %d", latent->heads, latent->plain_size + latent->rotated,
                     latent_width(latent));
         if (latent->indexer.top_k) text_printf(out, " top %d", latent->indexer.top_k);
     } else {
@@ -196,8 +196,11 @@ static void show_experts(const Trace *t, const Model *m) {
 
         size_t k = m->layers[i].experts.router.top_k;
         printf("%-5d", i);
-        for (size_t j = (t->n_tokens - 1) * k; j < t->n_tokens * k; j++)
-            printf(" %3d:%.2f", (int)layer->experts[j], layer->expert_weights[j]);
+        size_t last = (t->n_tokens - 1) * k;
+        for (size_t j = 0; j < k; j++) {
+            if (j && j % EXPERTS_A_LINE == 0) printf("\n%5s", "");
+            printf(" %3d:%.2f", (int)layer->experts[last + j], layer->expert_weights[last + j]);
+        }
         putchar('\n');
     }
 }

@@ -251,7 +251,9 @@ def test_layer_2_comes_before_layer_10_and_a_large_token_hides_no_small_one(tmp_
     x = np.array([[1e6, 1e6], [0.1, 0.1]], np.float32)
     write_safetensors(tmp_path / "first", {f"hidden_states.{n}": x for n in range(12)})
     wrong = {f"hidden_states.{n}": x + np.float32(0.1 * (n > 2)) for n in range(12)}
-    assert "layer 2: hidden_states.3 is off by 50% at position 1" in compared(tmp_path / "first", tmp_path, wrong).stderr
+    assert (
+        "layer 2: hidden_states.3 is off by 50% at position 1" in compared(tmp_path / "first", tmp_path, wrong).stderr
+    )
 
 
 def test_a_hybrids_map_is_blamed_on_its_own_layer(models, tmp_path):

@@ -8,7 +8,7 @@ POSITIONS = [1, 33, 71]
 
 def sample(name: str, tensor: np.ndarray) -> np.ndarray:
     """Each is a sum over a whole row with random weights, so a fault in any column of that row shows."""
-    rows = tensor[..., POSITIONS, :].astype(np.float64)
+    rows: np.ndarray = tensor[..., POSITIONS, :].astype(np.float64)
     if name.startswith("expert"):
         return np.sort(rows)
     if name.startswith("attentions"):
@@ -18,6 +18,9 @@ def sample(name: str, tensor: np.ndarray) -> np.ndarray:
 
 def summarize(trace: Tensors) -> Json:
     return {
-        name: {"shape": list(tensor.shape), "samples": [float(f"{x:.4g}") for x in sample(name, tensor).flat]}
+        name: {
+            "shape": list(tensor.shape),
+            "samples": [float(f"{x:.4g}") for x in sample(name, tensor).ravel().tolist()],
+        }
         for name, tensor in trace.items()
     }
