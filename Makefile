@@ -150,7 +150,7 @@ PUBLIC_PARTS  = $(foreach name,$(PUBLIC_CALLS),-u $(if $(MACOS),_)$(name)) build
 ifeq ($(MACOS),)
 SHARED    := libponder.so
 SONAME    := libponder.so.$(VERSION)
-AS_SHARED := -shared -Wl,-soname,$(SONAME),--version-script=build/exports
+AS_SHARED := -shared -Wl,-soname,$(SONAME),--version-script=build/exports,--no-undefined
 LOCALIZE  := objcopy --localize-hidden
 else
 SHARED    := libponder.dylib

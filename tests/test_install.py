@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import sys
 import urllib.request
 import zipfile
 from collections import namedtuple
+from unittest import mock
 
 import pytest
 from paths import ROOT
@@ -206,8 +208,8 @@ def wheel(tmp_path_factory):
     if not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")
     folder = tmp_path_factory.mktemp("wheel")
-    quickly = {"CFLAGS": "-O0", "NVCC": "", "MAKEFLAGS": "SETS_x86_64=plain SETS_aarch64=neon"}
-    run(*PIP, "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=folder, ARCH="not-for-make", **quickly)
+    quickly = {"CFLAGS": "-O0", "NVCC": "", "MAKEFLAGS": "ARCH=native"}
+    run(*PIP, "wheel", "--no-deps", f"git+{ROOT.as_uri()}", cwd=folder, **quickly)
     (built,) = folder.glob("*.whl")
     return built
 
@@ -230,6 +232,17 @@ print(engine.complete({PROMPT!r}, temperature=0, max_tokens=5).content)
 print(engine.chat([dict(role="user", content="hello")], temperature=0, max_tokens=3).usage.completion_tokens)
 """
     assert run(python, "-c", code, cwd=tmp_path) == "hello\n3\n"
+
+
+def test_a_wheel_is_built_for_any_cpu_whatever_the_environment_says(tmp_path, monkeypatch, capfd):
+    monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", mock.Mock(BuildHookInterface=object))
+    for name, value in {"MAKEFLAGS": "--dry-run", "NVCC": "", "ARCH": "native", "CFLAGS": "-pipe"}.items():
+        monkeypatch.setenv(name, value)
+    runpy.run_path(str(ROOT / "python" / "hatch_build.py"))["build_library"](tmp_path)
+
+    compilations = [line for line in capfd.readouterr().out.splitlines() if " -c -o " in line]
+    assert sum(line.endswith(" cpu.c") for line in compilations) > 1
+    assert [line for line in compilations if "native" in line or "-O3 -pipe" not in line] == []
 
 
 def test_a_missing_system_library_is_named_before_anything_is_compiled(tmp_path):
