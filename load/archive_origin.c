@@ -8,7 +8,9 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 #ifdef __APPLE__
-#include <mach-o/dyld.h>
+#include <dlfcn.h>
+#else
+#include <link.h>
 #endif
 
 #include "lib/digest.h"
@@ -18,14 +20,35 @@
 #include "load/int4.h"
 #include "load/model.h"
 
+// The file that this code is in: the executable, or the shared library that another program has loaded.
+#ifdef __APPLE__
+static const char *find_program(void) {
+    Dl_info object;
+    return dladdr((const void *)origin_add_files, &object) ? object.dli_fname : "";
+}
+#else
+static int name_if_ours(struct dl_phdr_info *object, size_t size, void *name) {
+    (void)size;
+    uintptr_t ours = (uintptr_t)name_if_ours - object->dlpi_addr;
+    for (int i = 0; i < object->dlpi_phnum; i++) {
+        const ElfW(Phdr) *segment = &object->dlpi_phdr[i];
+        if (segment->p_type == PT_LOAD && ours - segment->p_vaddr < segment->p_memsz)
+            *(const char **)name = object->dlpi_name;
+    }
+    return 0;
+}
+
+static const char *find_program(void) {
+    const char *name = "";  // which is the executable's
+    dl_iterate_phdr(name_if_ours, (void *)&name);
+    return *name ? name : "/proc/self/exe";
+}
+#endif
+
 // A release's number says nothing of a fork, a compiler or its flags. The program's own bytes do.
 static bool add_program(Text *out, Error *error) {
-    Path path = {"/proc/self/exe"};
-#ifdef __APPLE__
-    _NSGetExecutablePath(path.text, &(uint32_t){sizeof path.text});
-#endif
     Text program = {0};
-    bool ok = file_read(&program, path.text, INT32_MAX, error);
+    bool ok = file_read(&program, find_program(), INT32_MAX, error);
     if (ok)
         text_printf(out, "ponder " PONDER_VERSION " %llx\n",
                     (unsigned long long)checksum(program.data, program.length));

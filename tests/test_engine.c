@@ -3,6 +3,8 @@
  * The engine has no thread here. The tests take its steps by hand, so every run is the same. */
 #include "engine.c"
 
+#include <sys/file.h>
+
 #include "api/library.c"
 #include "load/archive.c"
 #include "tests/test.h"
@@ -262,12 +264,17 @@ static void check_restarts(const char *name, int pages, int slots, Options optio
     options.threads = 1;
 
     for (int start = 0; start < 3; start++) {
+        // In the second the disk seems to hang, so pages are evicted while they wait to be saved.
+        FILE *ledger = start == 1 ? fopen(path_join(folder.text, "ponder-prefixes/ledger").text, "r") : NULL;
+        if (ledger) flock(fileno(ledger), LOCK_EX);
+
         Engine *e = open_tiny(name, options);
         Archive *archive = e->core->info.archive;
         archive->reading_seconds = -1;
-        if (start != 1) shrink(&e->core->pages, pages, 3);
-        if (start != 1 && slots) shrink(&e->core->slots, slots, 3);
-        run_crowd(e, scripts, N_SCRIPTS, 80);
+        if (start < 2) shrink(&e->core->pages, pages, 3);
+        if (start < 2 && slots) shrink(&e->core->slots, slots, 3);
+        run_crowd(e, scripts, start ? N_SCRIPTS : N_SCRIPTS / 4, 80);
+        if (ledger) fclose(ledger);
         CHECK(!start || archive_counts(archive).tokens_loaded, "%s, start %d: nothing was read", name, start);
         engine_free(e);
     }
