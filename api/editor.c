@@ -59,7 +59,7 @@ static void place_paste(Text *out, Editor *e, bool begins_line, int most_lines) 
     int n_lines = 1;
     for (size_t i = 0; i < text.length; i++) {
         uint8_t c = text.data[i];
-        if (c == '\n' && (i + 1 < text.length || most_lines == 1)) n_lines++;
+        if (c == '\n') n_lines++;
         if (c == DELETE || (c < ' ' && c != '\n' && c != '\t')) is_printable = false;
         if (c == 0xc2 && (uint8_t)text.data[i + 1] < 0xa0) is_printable = false;  // U+0080 to U+009F
     }
@@ -227,6 +227,8 @@ static void bind_keys(EditLine *libedit) {
         {"\\e[3~", "ed-delete-next-char"},  // Delete
         {"\\e[1~", "ed-move-to-beg"},       // Home and End, as tmux sends them
         {"\\e[4~", "ed-move-to-end"},
+        {"\\e[5~", "ed-prev-history"},  // Page Up and Page Down
+        {"\\e[6~", "ed-next-history"},
         {"\\e[1;5D", "ed-prev-word"},  // Ctrl with an arrow
         {"\\e[1;5C", "em-next-word"},
     };
@@ -455,20 +457,24 @@ static bool edit(Text *line, Editor *e) {
     return edit_plainly(line, e);
 }
 
+static bool read_typed_line(Text *line, Editor *e) {
+    Text shown = {0};
+    text_put(&shown, "");
+    keyboard_begin_line();
+    bool has_line = edit(&shown, e);
+    expand_labels(line, e, shown.data);
+    text_free(&shown);
+    return has_line;
+}
+
 LineOutcome editor_read(Text *line, Editor *e, const char *prompt) {
     e->prompt = prompt;
     e->is_cancelled = false;
     text_truncate(line, 0);
     interrupts_catch(e->has_person);
-    if (!e->has_person) return read_piped_line(line, e) ? LINE_READ : LINES_ENDED;
+    bool has_line = e->has_person ? read_typed_line(line, e) : read_piped_line(line, e);
+    if (has_line) return e->is_cancelled ? LINE_CANCELLED : LINE_READ;
 
-    Text shown = {0};
-    text_truncate(&shown, 0);
-    keyboard_begin_line();
-    bool has_line = edit(&shown, e);
-    expand_labels(line, e, shown.data);
-    text_free(&shown);
-
-    if (!has_line) return LINES_ENDED;
-    return e->is_cancelled ? LINE_CANCELLED : LINE_READ;
+    if (isatty(fileno(e->screen))) fputs("\n", e->screen);  // the cursor is still after the prompt
+    return LINES_ENDED;
 }

@@ -362,7 +362,6 @@ static void converse(Repl *r) {
         LineOutcome outcome = editor_read(&line, r->editor, "> ");
         Error error;
         if (outcome == LINES_ENDED) {
-            if (isatty(fileno(r->aside))) fputs("\n", r->aside);  // the cursor is still after the prompt
             r->has_ended = true;
         } else if (outcome == LINE_CANCELLED) {
             if (!line.length) remark(r, "[Ctrl-D or /exit leaves]");

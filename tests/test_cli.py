@@ -296,3 +296,26 @@ def test_a_key_from_a_file_loses_its_line_end(models, flags, variables):
     with Server(models / "mimic", *flags, env=os.environ | variables) as server:
         assert server.request("/v1/models", Authorization="Bearer sesame")[0] == 200
         assert server.request("/v1/models")[0] == 401
+
+
+@pytest.mark.parametrize(
+    ("line", "shown"),
+    [
+        ("run MODEL", "reading the prompt"),
+        ("perplexity MODEL --window 30000", "scoring"),
+        ("perplexity MODEL --window 30000 --against MODEL", "comparing"),
+        ("bench MODEL --prompt-tokens 30000 --streams 1", "prefill"),
+    ],
+)
+def test_a_long_wait_shows_its_progress(models, tmp_path, line, shown):
+    """With the plain loops, each of these would take minutes."""
+    (tmp_path / "text").write_text("a" * 30000)
+    command = [models / "qwen3-far" if word == "MODEL" else word for word in line.split()]
+    with (
+        (tmp_path / "text").open() as text,
+        Screen(PONDER, *command, "--device", "plain", "-b", 32, stdin=text) as screen,
+    ):
+        screen.until(f"ponder: {shown}: ")
+        while (done := int(screen.until(" of 30").split()[-3])) == 0:
+            screen.until(f"ponder: {shown}: ")
+        assert done < 30000
