@@ -361,6 +361,21 @@ def test_a_stream_keeps_its_engine_and_what_is_dropped_is_freed(ponder, models):
     assert not is_alive() and not handle.box and not handle.children and len(draws) < ENDLESS["max_tokens"]
 
 
+def test_a_dropped_stream_is_cancelled_without_waiting_for_the_step(engine):
+    in_step, may_go_on, draws = threading.Event(), threading.Event(), []
+
+    def stall(ids, logits):
+        in_step.set()
+        draws.append(may_go_on.wait(60))
+
+    stream = engine.complete_stream("a", logits_hook=stall, **ENDLESS)
+    in_step.wait()
+    del stream
+    may_go_on.set()
+    wait_until(lambda: not engine._assistant.children, "the reply is closed")
+    assert all(draws) and len(draws) < ENDLESS["max_tokens"]
+
+
 def test_a_hook_may_drop_a_stream_or_close_the_engine(ponder, models):
     engine = ponder.Engine(models / "mimic", **ON_CPU)
     streams = [engine.complete_stream("a", **ENDLESS)]
@@ -440,6 +455,7 @@ def test_the_bindings_structs_and_enums_are_the_headers(ponder, tmp_path):
     (tmp_path / "layout.c").write_text(source)
     subprocess.run(["cc", "-fsyntax-only", f"-I{ROOT}", tmp_path / "layout.c"], check=True)
     assert len(checks) > 150
+    assert f'PONDER_VERSION "{ponder.__version__}"' in (ROOT / "ponder.h").read_text()
 
 
 def test_the_example_runs_a_tool_loop_and_leaks_nothing(models, mimic, tmp_path):

@@ -25,6 +25,7 @@ from ._types import (
     Usage,
 )
 
+__version__ = "0.1.0"  # that of ponder.h
 __all__ = [
     "ChatFields",
     "ContextLengthError",

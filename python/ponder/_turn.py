@@ -151,7 +151,10 @@ class Stream:
         self._engine = engine  # which must not be collected first
         self._turn = turn
         self._reply: Reply | None = None
-        weakref.finalize(self, turn.collect)
+
+        # Python discards a KeyboardInterrupt that is raised in a finalizer, so this one must not wait for a step.
+        self._finalizer = weakref.finalize(self, turn.close, wait=False)
+        self._finalizer.atexit = False  # then the engine closes it
 
     def __iter__(self) -> Self:
         return self
@@ -178,6 +181,7 @@ class Stream:
 
     def close(self) -> None:
         self._turn.close()
+        self._finalizer.detach()
 
     def __enter__(self) -> Self:
         return self
