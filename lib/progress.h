@@ -14,6 +14,7 @@ typedef struct {
 
 Progress progress_start(void);
 PRINTF_LIKE(2) void progress_show(Progress *p, const char *format, ...);  // call it as often as you like
+bool progress_is_due(const Progress *p);  // for a caller whose line costs something to make
 void progress_end(Progress *p);
 
 #endif

@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "load/int4.h"
 #include "load/loader.h"
 #include "load/memory.h"
 
@@ -170,9 +171,49 @@ static bool share_layers(Model *last, Loader loader, const Options *o) {
 
 // ---- 3. Loading -------------------------------------------------------------
 
-static const char *way_to_fit(const Config *c, const Options *o, const Model *m) {
-    if (!o->quantization && !c->fp8 && !m->int4) return "--quantization fp8, or ";
-    return m->info.is_gpu ? "a higher --gpu-memory-utilization, or " : "";
+// The bytes of all the stages' weights, loaded in another way. It spoils their counts, so no load may follow.
+static double measure_otherwise(Model *last, Loader loader, Quantization quantization,
+                                const Tensors *stand_ins) {
+    loader.quantization = quantization;
+    loader.error = &(Error){0};
+    double bytes = 0;
+    for (Model *m = last; m; m = m->previous) {
+        m->stand_ins = stand_ins;
+        bytes += walk(m, loader, true) ? m->info.weight_bytes : INFINITY;
+        m->stand_ins = NULL;
+    }
+    return bytes;
+}
+
+static double measure_int4(Model *last, Loader loader, double room) {
+    // It cannot apply to weights that are packed already.
+    bool is_packed = loader.config->scheme.bits > 0;
+    for (int i = 0; loader.tensors && i < tensors_count(loader.tensors); i++)
+        if (tensors_at(loader.tensors, i)->packing) is_packed = true;
+
+    Int4 *q = is_packed ? NULL : int4_outline(loader.config, last->has_drafter, room);
+    const double bytes = q ? measure_otherwise(last, loader, QUANTIZE_NONE, q->tensors) : INFINITY;
+    int4_close(q);
+    return bytes;
+}
+
+// Names the quantization that loses least, of those that leave some room for a cache.
+static Path way_to_fit(Model *last, Loader loader, double room) {
+    static const struct {
+        const char *name;
+        Quantization quantization;
+    } ways[] = {{"int8", QUANTIZE_INT8}, {"fp8", QUANTIZE_FP8}, {"int4", QUANTIZE_INT4}};
+
+    for (size_t i = 0; i < COUNT(ways) && !last->int4; i++) {
+        const Quantization q = ways[i].quantization;
+        if (q == loader.quantization || (q == QUANTIZE_INT8 && last->info.is_gpu)) continue;
+
+        const double bytes =
+            q == QUANTIZE_INT4 ? measure_int4(last, loader, room) : measure_otherwise(last, loader, q, NULL);
+        if (bytes <= 0.95 * room)
+            return disk_path("--quantization %s, which needs %.2f GiB, or ", ways[i].name, bytes / GIB);
+    }
+    return disk_path("%s", last->info.is_gpu ? "a higher --gpu-memory-utilization, or " : "");
 }
 
 // Measures every stage and reserves its activations. So a wrong file, or a model that is too large, fails
@@ -192,18 +233,19 @@ static bool check_fit(Model *last, Loader loader, const Options *o) {
     }
     if (!overfull) return true;
 
-    const char *advice = way_to_fit(c, o, last);
+    const double overfull_bytes = overfull->info.weight_bytes;
+    const Path advice = way_to_fit(last, loader, all_room);
     if (!last->previous)
         return fail(loader.error,
                     "the weights need %.2f GiB, and %s has %.2f GiB to give. Try %sa smaller model",
-                    all_bytes / GIB, last->backend->name, all_room / GIB, advice);
+                    all_bytes / GIB, last->backend->name, all_room / GIB, advice.text);
     return fail(
         loader.error,
         "the weights need %.2f GiB, and the cards have %.2f GiB to give: layers %d to %d need %.2f GiB "
         "of one that has %.2f. Try more cards, or %sa smaller model",
         all_bytes / GIB, all_room / GIB, overfull->first_layer,
-        overfull->first_layer + overfull->n_layers - 1, overfull->info.weight_bytes / GIB,
-        overfull->room / GIB, advice);
+        overfull->first_layer + overfull->n_layers - 1, overfull_bytes / GIB, overfull->room / GIB,
+        advice.text);
 }
 
 bool build_fill(Model *last, const Config *c, const Tensors *tensors, const Options *o, Error *error) {

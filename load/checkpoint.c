@@ -93,6 +93,7 @@ Checkpoint *checkpoint_open(const char *model, HubNeed need, const char *overrid
         ok = open_gguf(c, overrides, error);
     } else if (ok && need != HUB_TOKENIZER) {
         ok = read_config(c, overrides, error);
+        if (!ok) hub_advise_repair(c->folder.text, error);
     }
     if (ok) return c;
 
@@ -113,7 +114,10 @@ bool checkpoint_read_tensors(Checkpoint *c, Error *error) {
 
     // A config may name the file.
     c->tensors = tensors_open(c->folder.text, json_string(c->config, "transformers_weights", NULL), error);
-    if (!c->tensors) return false;
+    if (!c->tensors) {
+        hub_advise_repair(c->folder.text, error);
+        return false;
+    }
 
     if (folder_has(c->folder.text, ADAPTER_CONFIG_FILE))
         load_warning("the adapter in %s is not applied. Is it in the weights already? If not: " MERGE_ADVICE,

@@ -10,14 +10,18 @@
  * The request's headers go by stdin because any user of the machine can read a program's arguments. */
 #include "load/curl.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stdlib.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
+
+#include "lib/progress.h"
 
 #ifdef __APPLE__
 extern char **environ;
@@ -84,40 +88,92 @@ bool curl_start(Curl *curl, const CurlRequest *request, Error *error) {
     return true;
 }
 
+// False after a stall. A long wait shows as such.
+static bool wait_for_output(const Curl *curl) {
+    enum { GLANCE_MILLISECONDS = 1000 };
+    struct pollfd output = {.fd = curl->output, .events = POLLIN};
+    const double began = clock_seconds();
+    Progress progress = progress_start();
+
+    bool is_ready = false;
+    for (double waited = 0; !is_ready && waited < curl->patience;) {
+        if (waited > 0)
+            progress_show(&progress, "  waiting for the server, %.0f s of %d", waited, curl->patience);
+        is_ready = poll(&output, 1, GLANCE_MILLISECONDS) > 0;
+        waited = clock_seconds() - began;
+    }
+    progress_end(&progress);
+    return is_ready;
+}
+
 size_t curl_read(Curl *curl, char *bytes, size_t room) {
     for (;;) {
-        struct pollfd output = {.fd = curl->output, .events = POLLIN};
-        int ready = poll(&output, 1, curl->patience * 1000);
-        curl->stalled = ready == 0;
+        curl->stalled = !wait_for_output(curl);
         if (curl->stalled) return 0;
 
-        if (ready > 0) {
-            ssize_t length = read(curl->output, bytes, room);
-            if (length >= 0) return length;
-        }
-
-        // The wait or the read failed. Only a signal is a reason to try again.
+        // Only a signal is a reason to read again.
+        ssize_t length = read(curl->output, bytes, room);
+        if (length >= 0) return length;
         if (errno != EINTR) return 0;
     }
 }
 
-Error curl_finish(Curl *curl) {
+// A complaint begins "curl: (CODE)". `man curl` lists the codes.
+static bool tells_of_no_way_there(const char *complaint) {
+    enum {
+        PROTOCOL = 1,
+        URL = 3,
+        PROXY = 5,
+        HOST = 6,
+        CONNECT = 7,
+        REDIRECTS = 47,
+        CERTIFICATE = 60,
+        CA = 77
+    };
+    static const int codes[] = {PROTOCOL, URL, PROXY, HOST, CONNECT, REDIRECTS, CERTIFICATE, CA};
+    if (!starts_with(complaint, "curl: (")) return false;
+
+    const long code = strtol(complaint + strlen("curl: ("), NULL, 10);
+    for (size_t i = 0; i < COUNT(codes); i++)
+        if (code == codes[i]) return true;
+    return false;
+}
+
+CurlEnd curl_finish(Curl *curl) {
     kill(curl->pid, SIGKILL);
     waitpid(curl->pid, NULL, 0);
 
     // The reason is a stall, or else the first line of curl's complaint.
-    Error why = {""};
+    CurlEnd end = {0};
     fcntl(curl->complaints, F_SETFL, O_NONBLOCK);
-    ssize_t length = read(curl->complaints, why.message, MAX_COMPLAINT);
+    ssize_t length = read(curl->complaints, end.why.message, MAX_COMPLAINT);
+    end.has_failed = curl->stalled || length > 0;
     if (curl->stalled) {
-        error_set(&why, "nothing arrived for %d s", curl->patience);
+        error_set(&end.why, "nothing arrived for %d s", curl->patience);
     } else if (length <= 0) {
-        error_set(&why, "the reply was cut short or malformed");
+        error_set(&end.why, "the reply was cut short or malformed");
     } else {
-        why.message[strcspn(why.message, "\r\n")] = 0;
+        end.is_unreachable = tells_of_no_way_there(end.why.message);
     }
+
+    // It may quote what a server sent, so it ends at any control character.
+    char *c = end.why.message;
+    while (isprint((unsigned char)*c)) c++;
+    *c = 0;
 
     close(curl->output);
     close(curl->complaints);
-    return why;
+    return end;
+}
+
+void url_decode(Text *out, Slice text) {
+    for (size_t i = 0; i < text.length; i++) {
+        const char *at = text.data + i;
+        if (*at == '%' && i + 2 < text.length && isxdigit((uint8_t)at[1]) && isxdigit((uint8_t)at[2])) {
+            text_put_char(out, (char)strtol((char[]){at[1], at[2], 0}, NULL, 16));
+            i += 2;
+        } else {
+            text_put_char(out, *at);
+        }
+    }
 }

@@ -27,7 +27,14 @@ bool curl_start(Curl *curl, const CurlRequest *request, Error *error);
 // This gives some bytes of it, or none at its end and after a stall.
 size_t curl_read(Curl *curl, char *bytes, size_t room);
 
-// Ends curl, and says what stopped it, for a caller that did not get all it wanted.
-Error curl_finish(Curl *curl);
+typedef struct {          // what stopped a request, for a caller that did not get all it wanted
+    bool has_failed;      // curl complained, or the reply stalled
+    bool is_unreachable;  // it could not even begin: the address is wrong, or there is no network
+    Error why;
+} CurlEnd;
+
+CurlEnd curl_finish(Curl *curl);  // ends curl
+
+void url_decode(Text *out, Slice text);  // appends it, with each %XX as its byte
 
 #endif

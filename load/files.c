@@ -142,6 +142,13 @@ bool is_plain_file_name(const char *name, size_t length) {
     return true;
 }
 
+// A name from the hub becomes a path on this disk, and a part of a URL.
+bool is_plain_path(const char *name) {
+    const char *base = base_name(name);
+    if (base != name && !is_plain_file_name(name, base - 1 - name)) return false;
+    return is_plain_file_name(base, strlen(base));
+}
+
 // The map's values become names in URLs and on this disk, and whoever published the model chose them.
 static bool check_weight_map(const cJSON *map, const char *path, Error *error) {
     if (!cJSON_IsObject(map) || !map->child) return fail(error, "%s has no weight_map", path);
@@ -161,17 +168,19 @@ static bool check_weight_map(const cJSON *map, const char *path, Error *error) {
     return true;
 }
 
-cJSON *shard_index_load(const char *folder, Error *error) {
-    Path path = path_join(folder, WEIGHTS_INDEX_FILE);
+bool shard_names(FileNames *names, const char *folder, Error *error) {
     cJSON *index = settings_load(folder, WEIGHTS_INDEX_FILE, error);
-    if (!index) return NULL;
+    const cJSON *map = json_get(index, "weight_map");
+    bool ok = index && check_weight_map(map, path_join(folder, WEIGHTS_INDEX_FILE).text, error);
 
-    if (!check_weight_map(json_get(index, "weight_map"), path.text, error)) {
-        cJSON_Delete(index);
-        return NULL;
-    }
-    return index;
+    const cJSON *shard;
+    if (ok)
+        cJSON_ArrayForEach (shard, map) file_names_add(names, shard->valuestring);
+    cJSON_Delete(index);
+    return ok;
 }
+
+bool is_weights_name(const char *name) { return name_ends_with(name, ".safetensors"); }
 
 // ---- 4. Whole folders -------------------------------------------------------
 
@@ -180,14 +189,27 @@ static bool has_weights(const char *folder) {
 
     // Otherwise it takes the index, and every shard that the index names. This is the one file that the
     // search for a model looks into before the checkpoint is opened.
-    cJSON *index = shard_index_load(folder, &(Error){0});
-    bool whole = index != NULL;
-    const cJSON *shard;
-    cJSON_ArrayForEach (shard, json_get(index, "weight_map"))
-        if (!folder_has(folder, shard->valuestring)) whole = false;
+    FileNames shards = {0};
+    bool whole = shard_names(&shards, folder, &(Error){0});
+    for (int i = 0; i < shards.count; i++)
+        if (!folder_has(folder, shards.items[i])) whole = false;
 
-    cJSON_Delete(index);
+    file_names_free(&shards);
     return whole;
+}
+
+FileNames folder_checkpoint_files(const char *folder) {
+    static const char *const others[] = {VOCAB_FILE, MERGES_FILE, WEIGHTS_INDEX_FILE, WEIGHTS_FILE};
+    FileNames all = {0};
+    for (const SmallFile *file = SMALL_FILES; file->name; file++) file_names_add(&all, file->name);
+    for (size_t i = 0; i < COUNT(others); i++) file_names_add(&all, others[i]);
+    shard_names(&all, folder, &(Error){0});
+
+    FileNames present = {0};
+    for (int i = 0; i < all.count; i++)
+        if (disk_size(path_join(folder, all.items[i]).text) >= 0) file_names_add(&present, all.items[i]);
+    file_names_free(&all);
+    return present;
 }
 
 bool folder_has_tokenizer(const char *folder) {

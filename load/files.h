@@ -5,6 +5,7 @@
 #define PONDER_FILES_H
 
 #include "lib/json.h"
+#include "load/disk.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -64,6 +65,10 @@ bool folder_is_ready(const char *folder, HubNeed need);  // there is nothing to 
 // The file is optional and not in `folder`, and no note in `absences` says that the hub lacks it too.
 bool file_is_unsettled(const SmallFile *file, HubNeed need, const char *folder, const char *absences);
 
+// The names of the checkpoint's files that are there: of those that a download would fetch. Free it.
+FileNames folder_checkpoint_files(const char *folder);
+bool is_weights_name(const char *name);
+
 const char *base_name(const char *name);  // without its folder
 
 // Some files stand where others should be, in a form that ponder does not read.
@@ -86,10 +91,10 @@ PRINTF_LIKE(1) void load_warning(const char *format, ...);
 // Safe as one step of a path or of a URL: it cannot climb, hide, or need escaping.
 enum { MAX_PLAIN_NAME = 200 };
 bool is_plain_file_name(const char *name, size_t length);
+bool is_plain_path(const char *name);  // one such step, or two
 
-// The folder's index of shards, once every name in its weight_map is known to be plain. Free with
-// cJSON_Delete.
-cJSON *shard_index_load(const char *folder, Error *error);
+// Adds the shards that the folder's index names, once every one is known to be plain.
+bool shard_names(FileNames *names, const char *folder, Error *error);
 
 #ifdef __cplusplus
 }

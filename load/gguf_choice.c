@@ -6,23 +6,15 @@
  *   Q8_0/Qwen3-235B-Q8_0-00001-of-00006.gguf    shards often have a folder
  *   mmproj-F16.gguf                             no model, but the part of one that sees
  *
- * As in llama.cpp, a tag is any whole word of the name, in any letter case. So F16 does not pick BF16. */
+ * As in llama.cpp, a tag is any whole word of the name, in any letter case. So F16 does not pick BF16.
+ * A file's whole name picks that file alone. */
 #include "load/gguf_choice.h"
 
 #include <ctype.h>
-#include <dirent.h>
-#include <stdlib.h>
 #include <strings.h>
 
 #include "load/files.h"
 #include "load/gguf.h"
-
-// A name from the hub becomes a path on this disk, and a part of a URL.
-static bool is_plain_path(const char *name) {
-    const char *base = base_name(name);
-    if (base != name && !is_plain_file_name(name, base - 1 - name)) return false;
-    return is_plain_file_name(base, strlen(base));
-}
 
 // These go with a model: its part for images, the statistics that it was quantized by, and its drafters.
 static bool is_companion(const char *name) {
@@ -32,52 +24,49 @@ static bool is_companion(const char *name) {
     return false;
 }
 
-static void add_name(GgufNames *names, const char *name) {
-    if (!is_gguf_name(name) || is_companion(name)) return;
-    Path first = shard_path(name, 1);
-    for (int i = 0; i < names->count; i++)
-        if (!strcmp(names->items[i], first.text)) return;
-    PUSH(names, copy_string(first.text));
+static void add_name(FileNames *names, const char *name) {
+    if (is_gguf_name(name) && !is_companion(name)) file_names_add(names, shard_path(name, 1).text);
 }
 
-void gguf_names_add_published(GgufNames *names, const char *name) {
+void gguf_names_add_published(FileNames *names, const char *name) {
     enum { MAX_MODELS = 1024 };
     if (is_plain_path(name) && names->count < MAX_MODELS) add_name(names, name);
 }
 
 // `within` is a folder in `folder`, or NULL for that one itself.
-static void add_listing(GgufNames *names, const char *folder, const char *within) {
-    DIR *listing = opendir(within ? path_join(folder, within).text : folder);
-    if (!listing) return;
-
-    const struct dirent *entry;
-    while ((entry = readdir(listing))) {
-        if (entry->d_name[0] == '.') continue;
-        Path joined = path_join(within ? within : "", entry->d_name);
-        const char *name = within ? joined.text : entry->d_name;
+static void add_listing(FileNames *names, const char *folder, const char *within) {
+    FileNames listing = disk_list(within ? path_join(folder, within).text : folder);
+    for (int i = 0; i < listing.count; i++) {
+        if (listing.items[i][0] == '.') continue;
+        Path joined = path_join(within ? within : "", listing.items[i]);
+        const char *name = within ? joined.text : listing.items[i];
         if (!folder_exists(path_join(folder, name).text)) {
             add_name(names, name);
         } else if (!within) {
             add_listing(names, folder, name);
         }
     }
-    closedir(listing);
+    file_names_free(&listing);
 }
 
-GgufNames gguf_names_in(const char *folder) {
-    GgufNames names = {0};
+FileNames gguf_names_in(const char *folder) {
+    FileNames names = {0};
     add_listing(&names, folder, NULL);
     return names;
 }
 
-void gguf_names_free(GgufNames *names) {
-    for (int i = 0; i < names->count; i++) free(names->items[i]);
-    free((void *)names->items);
+FileNames gguf_shards(const char *name) {
+    FileNames shards = {0};
+    for (int number = 1; number <= MAX(shard_of(name).count, 1); number++)
+        PUSH(&shards, copy_string(shard_path(name, number).text));
+    return shards;
 }
 
 static bool parts_words(char c) { return !c || strchr("-./", c); }
 
 static bool has_tag(const char *name, const char *tag) {
+    if (is_gguf_name(tag)) return !strcmp(name, shard_path(tag, 1).text);
+
     size_t length = strlen(tag);
     for (const char *at = name; *at; at++)
         if ((at == name || parts_words(at[-1])) && !strncasecmp(at, tag, length) && parts_words(at[length]))
@@ -86,7 +75,7 @@ static bool has_tag(const char *name, const char *tag) {
 }
 
 // The last word of a name, before the number of any shard. Unsloth's own mixes have a UD before that.
-static Slice tag_of(const char *name) {
+Slice gguf_tag_of(const char *name) {
     const char *end = name + shard_of(name).stem_length;
     const char *start = end;
     while (start > name && !parts_words(start[-1])) start--;
@@ -95,30 +84,33 @@ static Slice tag_of(const char *name) {
 }
 
 bool gguf_tag_is(const char *name, const char *tag) {
-    Slice own = tag_of(name);
+    if (is_gguf_name(tag)) return has_tag(name, tag);
+
+    Slice own = gguf_tag_of(name);
     return own.length == strlen(tag) && !strncasecmp(own.data, tag, own.length);
 }
 
 // Of several, the shortest name has the least besides the tag: Q4_K_M, and not UD-Q4_K_M.
-static const char *find_tagged(const GgufNames *names, const char *tag) {
-    const char *best = NULL;
-    for (int i = 0; i < names->count; i++) {
-        const char *name = names->items[i];
-        if (!has_tag(name, tag)) continue;
-        if (!best || strlen(name) < strlen(best) || (strlen(name) == strlen(best) && strcmp(name, best) < 0))
-            best = name;
-    }
-    return best;
+static bool is_better(const char *name, const char *other) {
+    return strlen(name) != strlen(other) ? strlen(name) < strlen(other) : strcmp(name, other) < 0;
 }
 
-const char *gguf_choose(const GgufNames *names, const char *tag, const char *place, Error *error) {
+static const char *find_tagged(const FileNames *names, const char *tag) {
+    int best = -1;
+    for (int i = 0; i < names->count; i++)
+        if (has_tag(names->items[i], tag) && (best < 0 || is_better(names->items[i], names->items[best])))
+            best = i;
+    return best < 0 ? NULL : names->items[best];
+}
+
+const char *gguf_choose(const FileNames *names, const char *tag, const char *place, Error *error) {
     const char *name = find_tagged(names, *tag ? tag : "Q4_K_M");
     if (!name && !*tag) name = names->count == 1 ? names->items[0] : find_tagged(names, "Q8_0");
     if (name) return name;
 
     Text tags = {0};
     for (int i = 0; i < names->count; i++) {
-        Slice other = tag_of(names->items[i]);
+        Slice other = gguf_tag_of(names->items[i]);
         text_printf(&tags, "%s%.*s", i ? ", " : "", (int)other.length, other.data);
     }
     if (!names->count) {
@@ -141,7 +133,7 @@ bool gguf_is_whole(const char *folder, const char *name) {
 
 // Such as Q2_K, IQ3_XXS, TQ1_0 and UD-Q3_K_XL.
 bool gguf_name_is_narrow(const char *name) {
-    Slice tag = tag_of(name);
+    Slice tag = gguf_tag_of(name);
     for (size_t i = 0; i + 2 < tag.length; i++) {
         const char *at = tag.data + i;
         if (toupper((unsigned char)at[0]) == 'Q' && at[1] >= '1' && at[1] <= '3' && at[2] == '_') return true;

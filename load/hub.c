@@ -1,115 +1,86 @@
 /* hub.c: finds a model's folder on this machine, and has it downloaded if there is none.
  *
- * MODEL is a folder, or a name on the Hugging Face hub, OWNER/NAME. A name is looked for in two places:
- *
- *   models/OWNER/NAME/            ours, which download.c fills
- *   hub/models--OWNER--NAME/      the cache of Hugging Face's own tools, which ponder only reads
- *       refs/main                   the commit that they last saw
- *       snapshots/COMMIT/NAME       each file that they fetched
- *       .no_exist/COMMIT/NAME       empty: the hub has no such file
- *
- * Either may end in :TAG, which picks one of its GGUF files.
+ * MODEL is a folder, or a name on the Hugging Face hub, OWNER/NAME. A name is looked for in each of ponder's
+ * places, and then in the cache of Hugging Face's own tools: places.c has both. Either kind of MODEL may end
+ * in :TAG, which picks one of its GGUF files.
  *
  *   1. Places
  *   2. GGUF files
- *   3. The search */
+ *   3. Checkpoints
+ *   4. The search */
 #include "load/hub.h"
 
 #include <stdio.h>
-#include <unistd.h>
-#ifdef __APPLE__
-#include <mach-o/dyld.h>
-#endif
+#include <stdlib.h>
 
 #include "load/download.h"
 #include "load/gguf.h"
+#include "load/inventory.h"
+#include "load/model_name.h"
+#include "load/remote.h"
+#include "load/repair.h"
+#include "load/verify.h"
 
 // ---- 1. Places --------------------------------------------------------------
 
-static bool find_own_folder(Path *folder) {
-    *folder = (Path){""};
-#ifdef __APPLE__
-    if (_NSGetExecutablePath(folder->text, &(uint32_t){sizeof folder->text}) != 0) return false;
-#else
-    if (readlink("/proc/self/exe", folder->text, sizeof folder->text - 1) <= 0) return false;
-#endif
+typedef struct {
+    ARRAY(Download) places;  // the model's paths in each of ponder's places. New downloads go to the first
+    const char *tag;
+    bool is_pull;
+} Search;
 
-    // Cut off the binary's name.
-    char *slash = strrchr(folder->text, '/');
-    if (!slash) return false;
-    *slash = 0;
+// A download that has begun goes on where it is, whichever place has been chosen since.
+static Download *place_of(const Search *s, bool (*has_begun)(const Download *d)) {
+    for (int i = 0; i < s->places.count; i++)
+        if (has_begun(&s->places.items[i])) return &s->places.items[i];
+    return &s->places.items[0];
+}
+
+// A model that was there before can be used although it could not be checked, unless it is plainly damaged.
+static bool use_unchecked(const Download *d, const FileNames *files) {
+    const char *damaged = verify_find_malformed(d->folder.text, files);
+    if (damaged)
+        return fail(d->error, "%s/%s is damaged, and cannot be fetched again: %s", d->folder.text, damaged,
+                    d->error->message);
+
+    load_warning("%s is used as it is, unchecked, and may lack optional files: %s", d->folder.text,
+                 d->error->message);
     return true;
-}
-
-// A checkout has models/ beside the binary. An installed binary uses the user's cache.
-static Path our_models(void) {
-    Path own;
-    if (find_own_folder(&own)) {
-        Path beside = path_join(own.text, "models");
-        if (folder_exists(beside.text)) return beside;
-    }
-    return path_join(environment_or("HOME", "."), ".cache/ponder");
-}
-
-// Here and below, each variable outranks the one before it, as in Hugging Face's tools.
-static Path under_hf_home(const char *name) {
-    Path caches = path_join(environment_or("HOME", "."), ".cache");
-    Path home = path_join(environment_or("XDG_CACHE_HOME", caches.text), "huggingface");
-    return path_join(environment_or("HF_HOME", home.text), name);
-}
-
-static Path place_in_hf_cache(const char *model) {
-    Path usual = under_hf_home("hub");
-    const char *cache = environment_or("HUGGINGFACE_HUB_CACHE", usual.text);
-    cache = environment_or("HF_HUB_CACHE", cache);
-
-    char name[2 * MAX_PLAIN_NAME + 16];
-    int owner_length = (int)strcspn(model, "/");
-    snprintf(name, sizeof name, "models--%.*s--%s", owner_length, model, model + owner_length + 1);
-    return path_join(cache, name);
-}
-
-static Path hf_token_file(void) {
-    Path usual = under_hf_home("token");
-    Path path;
-    snprintf(path.text, sizeof path.text, "%s", environment_or("HF_TOKEN_PATH", usual.text));
-    return path;
 }
 
 // ---- 2. GGUF files ----------------------------------------------------------
 
 static bool has_gguf(const char *folder) {
-    GgufNames names = gguf_names_in(folder);
+    FileNames names = gguf_names_in(folder);
     bool any = names.count > 0;
-    gguf_names_free(&names);
+    file_names_free(&names);
     return any;
 }
 
 static bool choose_in_folder(Path *file, const char *folder, const char *tag, Error *error) {
-    GgufNames names = gguf_names_in(folder);
+    FileNames names = gguf_names_in(folder);
     const char *name = gguf_choose(&names, tag, folder, error);
     if (name) *file = path_join(folder, name);
-    gguf_names_free(&names);
+    file_names_free(&names);
     return name != NULL;
 }
 
 // A folder with only some of a repository's files cannot show that the hub has no better match. So a name
 // must have the very tag: Q4_K_M does not take UD-Q4_K_M here.
 static bool find_downloaded(Path *file, const char *folder, const char *tag) {
-    return choose_in_folder(file, folder, tag, &(Error){0}) && gguf_tag_is(file->text, tag) &&
-           gguf_is_whole(folder, file->text + strlen(folder) + 1);
+    if (!choose_in_folder(file, folder, tag, &(Error){0})) return false;
+    const char *name = file->text + strlen(folder) + 1;
+    return gguf_tag_is(name, tag) && gguf_is_whole(folder, name);
 }
 
 // A note keeps the name of the file that a tag, or the lack of one, stood for on the hub.
-static Path note_of_tag(const char *tag) {
-    Path name;
-    snprintf(name.text, sizeof name.text, "tag.%s", *tag ? tag : "default");
-    return name;
+static Path note_of_tag(const Download *d, const char *tag) {
+    return disk_path("%s/" TAG_NOTE "%s", d->notes.text, *tag ? tag : "default");
 }
 
 static bool find_noted(Path *file, const Download *d, const char *tag) {
     Text name = {0};
-    Path note = path_join(d->notes.text, note_of_tag(tag).text);
+    Path note = note_of_tag(d, tag);
     bool found = file_read(&name, note.text, sizeof(Path), &(Error){0}) &&
                  is_gguf_name(text_slice(&name).data) && gguf_is_whole(d->folder.text, name.data);
     if (found) *file = path_join(d->folder.text, name.data);
@@ -117,43 +88,70 @@ static bool find_noted(Path *file, const Download *d, const char *tag) {
     return found;
 }
 
-static bool fetch_chosen(Path *file, Download *d, const GgufNames *names, const char *tag) {
+static bool fetch_chosen(Path *file, Download *d, const FileNames *names, const char *tag) {
     const char *name = gguf_choose(names, tag, d->model, d->error);
     if (!name) return false;
     if (gguf_name_is_narrow(name))
         return fail(d->error, "%s of %s is not fetched. " NARROW_ADVICE, name, d->model);
 
     *file = path_join(d->folder.text, name);
-    return download_gguf(d, name) && download_keep_note(d, note_of_tag(tag).text, name);
+    if (!download_gguf(d, name)) return false;
+    return is_gguf_name(tag) || disk_write_text(note_of_tag(d, tag).text, name, d->error);
 }
 
-static bool resolve_tag(Path *file, Download *d, const char *tag) {
-    if (find_noted(file, d, tag) || find_downloaded(file, d->folder.text, tag)) return true;
+static bool mend_gguf(Download *d, const char *path) {
+    const char *name = path + strlen(d->folder.text) + 1;
+    FileNames shards = gguf_shards(name);
+    FileNames doubtful = repair_doubtful(d, &shards);
+
+    // The list of files sets the commit.
+    FileNames published = {0};
+    bool ok = !doubtful.count || (download_list_gguf(&published, d) && download_gguf(d, name));
+    if (!ok && gguf_is_whole(d->folder.text, name)) ok = use_unchecked(d, &doubtful);
+
+    file_names_free(&published);
+    file_names_free(&doubtful);
+    file_names_free(&shards);
+    return ok;
+}
+
+// The place that has the file, or NULL.
+static Download *find_our_gguf(Path *file, const Search *s) {
+    for (Download *d = s->places.items; d < s->places.items + s->places.count; d++)
+        if (find_noted(file, d, s->tag) || (*s->tag && find_downloaded(file, d->folder.text, s->tag)))
+            return d;
+    return NULL;
+}
+
+static bool resolve_tag(Path *file, const Search *s) {
+    Download *d = find_our_gguf(file, s);
+    if (d) return !s->is_pull || mend_gguf(d, file->text);
 
     // llama.cpp keeps its downloads in Hugging Face's cache too.
+    d = place_of(s, download_has_begun_gguf);
     if (download_read_revision(d, d->cache.text, "refs/main") &&
-        find_downloaded(file, download_cache_folder(d, "snapshots").text, tag))
+        find_downloaded(file, download_cache_folder(d, "snapshots").text, s->tag))
         return true;
 
-    GgufNames names = {0};
-    bool ok = download_list_gguf(&names, d) && fetch_chosen(file, d, &names, tag);
-    gguf_names_free(&names);
+    FileNames names = {0};
+    bool ok = download_list_gguf(&names, d) && fetch_chosen(file, d, &names, s->tag);
+    file_names_free(&names);
     return ok;
 }
 
 // For a repository that lacks a file of the usual kind. If it has no GGUF either, that stays the fault.
 static bool fall_back_on_gguf(Path *file, Download *d) {
     Error first = *d->error;
-    GgufNames names = {0};
+    FileNames names = {0};
     bool any = download_list_gguf(&names, d) && names.count;
     if (!any) *d->error = first;
 
     bool ok = any && fetch_chosen(file, d, &names, "");
-    gguf_names_free(&names);
+    file_names_free(&names);
     return ok;
 }
 
-// ---- 3. The search ----------------------------------------------------------
+// ---- 3. Checkpoints ---------------------------------------------------------
 
 // A snapshot holds only the files that someone asked for, so the hub is asked about the optional ones that
 // it lacks. When the hub cannot say, the snapshot is all there is.
@@ -166,7 +164,7 @@ static bool lacks_published_file(const char *snapshot, const Download *d, bool w
         if (!file_is_unsettled(file, d->need, snapshot, absences.text)) continue;
 
         bool published = false;
-        if (reachable) reachable = download_ask_exists(&published, d, file->name);
+        if (reachable) reachable = remote_has(&published, d, file->name);
         if (published) return true;
         if (!reachable && !file->is_extra)
             fprintf(stderr, "Using the Hugging Face cache without %s: cannot ask the hub if %s has one\n",
@@ -178,102 +176,88 @@ static bool lacks_published_file(const char *snapshot, const Download *d, bool w
 // `d` is a copy, since a download of our own is not bound to the cache's commit.
 static bool find_in_hf_cache(Path *snapshot, Download d, bool with_extras) {
     if (!download_read_revision(&d, d.cache.text, "refs/main")) return false;
+    d.is_impatient = true;
 
     *snapshot = download_cache_folder(&d, "snapshots");
     if (!folder_has_required(snapshot->text, d.need)) return false;
     return !lacks_published_file(snapshot->text, &d, with_extras);
 }
 
-static Path notes_beside(const char *model) {
-    char name[2 * MAX_PLAIN_NAME + 16];
-    int owner_length = (int)strcspn(model, "/");
-    snprintf(name, sizeof name, "%.*s/.%s.notes", owner_length, model, model + owner_length + 1);
-    return path_join(our_models().text, name);
+static bool mend_checkpoint(Download *d) {
+    if (download_mend(d)) return true;
+    if (!folder_is_ready(d->folder.text, d->need)) return false;
+
+    FileNames files = folder_checkpoint_files(d->folder.text);
+    FileNames doubtful = repair_doubtful(d, &files);
+    bool ok = use_unchecked(d, &doubtful);
+    file_names_free(&doubtful);
+    file_names_free(&files);
+    return ok;
 }
 
-static bool resolve_name(Path *folder, const char *model, const char *tag, HubNeed need, ConfigCheck check,
-                         bool with_extras, Error *error) {
-    bool lacks_file = false;
-    Path ours = path_join(our_models().text, model);
-    Download download = {
-        .model = model,
-        .need = need,
-        .check = check,
-        .folder = ours,
-        .incomplete = path_join(ours.text, INCOMPLETE_FOLDER),
-        .notes = notes_beside(model),
-        .cache = place_in_hf_cache(model),
-        .token_file = hf_token_file(),
-        .revision = "main",
-        .error = error,
-        .lacks_file = &lacks_file,
-    };
-    if (*tag) return resolve_tag(folder, &download, tag);
+// A few small files are not worth staying for, when the user has chosen a larger disk for the weights.
+static bool has_begun_weights(const Download *d) { return inventory_weight_bytes(d->folder.text) > 0; }
 
-    // A folder that is ready can be used, even if its extra files cannot be asked about.
-    if (folder_is_ready(ours.text, need)) {
-        if (with_extras && !download_extras(&download))
-            load_warning("%s is used as it is, and may lack optional files: %s", ours.text, error->message);
-        *folder = ours;
-        return true;
+static bool resolve_untagged(Path *folder, const Search *s) {
+    for (Download *d = s->places.items; d < s->places.items + s->places.count; d++) {
+        *folder = d->folder;
+        if (folder_is_ready(d->folder.text, d->need)) return !s->is_pull || mend_checkpoint(d);
     }
 
-    // Hugging Face's tools may have fetched it already.
-    if (find_in_hf_cache(folder, download, with_extras)) return true;
-    if (find_noted(folder, &download, "")) return true;
+    // Hugging Face's tools may have fetched it already, or it may have turned out to be a GGUF.
+    if (find_in_hf_cache(folder, s->places.items[0], s->is_pull)) return true;
+    Download *d = find_our_gguf(folder, s);
+    if (d) return !s->is_pull || mend_gguf(d, folder->text);
 
-    *folder = ours;
-    if (download_model(&download)) return true;
-    return lacks_file && fall_back_on_gguf(folder, &download);
+    d = place_of(s, has_begun_weights);
+    *folder = d->folder;
+    if (download_model(d)) return true;
+    return d->lacks_file && fall_back_on_gguf(folder, place_of(s, download_has_begun_gguf));
 }
 
-static bool is_hub_name(const char *model) {
-    const char *slash = strchr(model, '/');
-    return slash && is_plain_file_name(model, slash - model) &&
-           is_plain_file_name(slash + 1, strlen(slash + 1));
+// ---- 4. The search ----------------------------------------------------------
+
+static bool resolve_name(Path *folder, const ModelName *name, HubNeed need, ConfigCheck check, bool is_pull,
+                         Error *error) {
+    Search s = {.tag = name->tag.text, .is_pull = is_pull};
+    FileNames places = places_ours();
+    int i = 0;
+    do {
+        Download d = download_in(places.items[i], name->model.text, error);
+        d.need = need;
+        d.check = check;
+        PUSH(&s.places, d);
+    } while (++i < places.count);
+
+    bool ok = *s.tag ? resolve_tag(folder, &s) : resolve_untagged(folder, &s);
+    file_names_free(&places);
+    free(s.places.items);
+    return ok;
 }
 
-// Cuts the tag off MODEL:TAG, and gives it. A path that exists has none, whatever its name.
-static const char *cut_tag(Path *model) {
-    char *colon = strrchr(model->text, ':');
-    if (!colon || file_exists(model->text) || !is_plain_file_name(colon + 1, strlen(colon + 1))) return "";
-    *colon = 0;
-    return colon + 1;
-}
-
-static bool resolve(Path *folder, const char *typed, HubNeed need, ConfigCheck check, bool with_extras,
+static bool resolve(Path *folder, const char *typed, HubNeed need, ConfigCheck check, bool is_pull,
                     Error *error) {
-    Path untagged;
-    snprintf(untagged.text, sizeof untagged.text, "%s", typed);
-    const char *tag = cut_tag(&untagged);
-    const char *model = untagged.text;
-
-    if (!*tag && is_gguf_name(model) && !folder_exists(model)) {
-        *folder = untagged;
-        return file_exists(model) || fail(error, "there is no file %s", model);
-    }
+    ModelName name;
+    if (!model_name_read(&name, typed, error)) return false;
+    const char *model = name.model.text;
+    const char *tag = name.tag.text;
+    *folder = name.model;
 
     // A folder is used as it is, unless it is a download that has not come far enough.
     if (folder_exists(model)) {
         if (*tag || (has_gguf(model) && !folder_has_required(model, need)))
             return choose_in_folder(folder, model, tag, error);
-        if (!folder_has(model, INCOMPLETE_FOLDER) || folder_is_ready(model, need)) {
-            snprintf(folder->text, sizeof folder->text, "%s", model);
-            return true;
-        }
+        if (!folder_has(model, INCOMPLETE_FOLDER) || folder_is_ready(model, need)) return true;
         if (!is_hub_name(model))
             return fail(error, "%s is an unfinished download: `ponder pull OWNER/NAME` completes it", model);
     } else if (file_exists(model)) {
+        if (!*tag && is_gguf_name(model)) return true;
         return fail(error,
                     "%s is a file: give the folder that holds " CONFIG_FILE
                     " and the weights, or a .gguf file",
                     typed);
     }
-
-    // A mistyped path is not sent to the hub.
-    if (!is_hub_name(model))
-        return fail(error, "%s is neither a folder nor a hub name of the form OWNER/NAME", typed);
-    return resolve_name(folder, model, tag, need, check, with_extras, error);
+    return resolve_name(folder, &name, need, check, is_pull, error);
 }
 
 bool hub_resolve(Path *folder, const char *model, HubNeed need, ConfigCheck check, Error *error) {
@@ -282,4 +266,19 @@ bool hub_resolve(Path *folder, const char *model, HubNeed need, ConfigCheck chec
 
 bool hub_pull(Path *folder, const char *model, ConfigCheck check, Error *error) {
     return resolve(folder, model, HUB_EVERYTHING, check, true, error);
+}
+
+void hub_advise_repair(const char *folder, Error *error) {
+    FileNames places = places_ours();
+    FileNames files = folder_checkpoint_files(folder);
+    for (int i = 0; i < places.count; i++) {
+        const Path start = path_join(places.items[i], "");
+        if (!starts_with(folder, start.text)) continue;
+
+        const char *model = folder + strlen(start.text);
+        if (is_hub_name(model) && verify_find_malformed(folder, &files))
+            error_set(error, "%s. `ponder pull %s` repairs this download", error->message, model);
+    }
+    file_names_free(&files);
+    file_names_free(&places);
 }

@@ -2,18 +2,21 @@
 #ifndef PONDER_HUB_H
 #define PONDER_HUB_H
 
-#include "lib/base.h"
-#include "load/download.h"
+#include "load/places.h"
 
-// `model` is a folder, used as it is, or a hub name, OWNER/NAME. A name is looked for in models/ beside the
-// binary (~/.cache/ponder where there is none), then in the Hugging Face cache, and is otherwise downloaded
-// to the former, with progress on stderr. Call it before starting threads: it may start curl.
+// `model` is a folder, used as it is, or any name that model_name.h reads. A name is looked for in ponder's
+// places, then in the Hugging Face cache, and is otherwise downloaded, with progress on stderr. Call it
+// before starting threads: it may start curl.
 //
 // `model` may also be a .gguf file, or either of the above with a :TAG that picks one. What is found is then
 // that file, as it is where a folder or a repository has only such files.
 bool hub_resolve(Path *folder, const char *model, HubNeed need, ConfigCheck check, Error *error);
 
-// The same for everything, and it also asks the hub for any extra file (see files.h) that a folder may lack.
+// The same for everything. It also repairs a download, and adds any extra file (see files.h) that it may
+// lack.
 bool hub_pull(Path *folder, const char *model, ConfigCheck check, Error *error);
+
+// For a folder that did not load: if it is a download with a damaged file, this adds how to repair it.
+void hub_advise_repair(const char *folder, Error *error);
 
 #endif

@@ -7,38 +7,20 @@
  *     error is a smaller part of it.
  *   - A Hadamard rotation then spreads each large weight over 128 columns, so that it takes no group's range.
  *
- *   1. Progress
- *   2. Rounding the matrices
- *   3. The steps in order */
+ *   1. Rounding the matrices
+ *   2. The steps in order */
 #include "load/int4.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include "lib/threads.h"
 #include "load/build.h"
 #include "load/memory.h"
 #include "load/rearrange.h"
 
-// ---- 1. Progress ------------------------------------------------------------
-
-typedef struct {
-    const char *stage;
-    bool on_terminal;  // where one line is written over and over. A log gets a new one, less often
-    double shown_at;
-} Meter;
-
-static void show_progress(void *meter, double done) {
-    Meter *m = meter;
-    if (clock_seconds() - m->shown_at < (m->on_terminal ? 0.1 : 10)) return;
-    m->shown_at = clock_seconds();
-    fprintf(stderr, "ponder: quantizing to int4: %s, %.0f%%%s", m->stage, 100 * done,
-            m->on_terminal ? "\x1b[K\r" : "\n");
-}
-
-// ---- 2. Rounding the matrices -----------------------------------------------
+// ---- 1. Rounding the matrices -----------------------------------------------
 
 enum { SAMPLED_ROWS = 1024, TASK_ROWS = 32 };
 
@@ -105,7 +87,7 @@ static void round_rows_task(void *context, int task, int thread) {
     free(row);
 }
 
-static void round_matrices(Int4 *q, const Model *m, int threads, Meter *meter) {
+static void round_matrices(Int4 *q, const Model *m, int threads, Progress *progress) {
     Pool *pool = pool_open(threads > 0 ? threads : usable_cores());
     Int4Grid *grids[] = {[4] = int4_grid(4), [5] = int4_grid(5), [6] = int4_grid(6), [8] = int4_grid(8)};
 
@@ -120,7 +102,8 @@ static void round_matrices(Int4 *q, const Model *m, int threads, Meter *meter) {
                           .matrix = w,
                           .input_scales = input_scales,
                           .grid = grids[w->packing.bits]};
-            show_progress(meter, (double)w->at / (double)q->size);
+            progress_show(progress, "ponder: quantizing to int4: rounding the weights, %.0f%%",
+                          100 * (double)w->at / (double)q->size);
             pool_run(pool, CEIL_DIV(w->rows, TASK_ROWS), round_rows_task, &r);
             int4_release(m, w->source);
         }
@@ -158,7 +141,7 @@ static void make_up_matrices(Int4 *q) {
         make_up_matrix(q->bytes + q->matrices.items[i].at, &q->matrices.items[i]);
 }
 
-// ---- 3. The steps in order --------------------------------------------------
+// ---- 2. The steps in order --------------------------------------------------
 
 // The loader gives back each matrix's pages once the backend has its own copy, so this is never held twice.
 static bool reserve_result(Int4 *q, Error *error) {
@@ -177,16 +160,15 @@ static bool reserve_result(Int4 *q, Error *error) {
 static bool quantize(Int4 *q, const Config *c, const Checkpoint *checkpoint, bool with_mtp, int threads,
                      Error *error) {
     const double start = clock_seconds();
-    Meter meter = {.stage = "reading a short text", .on_terminal = isatty(STDERR_FILENO), .shown_at = start};
-    Int4Progress progress = {.tell = show_progress, .context = &meter};
-    Model *source = int4_probe(q, c, checkpoint, with_mtp, threads, progress, error);
+    Progress progress = progress_start();
+    Model *source = int4_probe(q, c, checkpoint, with_mtp, threads, &progress, error);
+    if (source) round_matrices(q, source, threads, &progress);
+    progress_end(&progress);
     if (!source) return false;
 
-    meter.stage = "rounding the weights";
-    round_matrices(q, source, threads, &meter);
     build_free(source);
-    fprintf(stderr, "%sponder: quantized to int4 in %.0f s: %.2f GB\n", meter.on_terminal ? "\x1b[K" : "",
-            clock_seconds() - start, (double)q->size / 1e9);
+    fprintf(stderr, "ponder: quantized to int4 in %.0f s: %.2f GB\n", clock_seconds() - start,
+            (double)q->size / 1e9);
     return true;
 }
 
@@ -224,14 +206,4 @@ Int4 *int4_open(const Config *c, const Checkpoint *checkpoint, bool with_mtp, co
     }
     int4_close(q);
     return NULL;
-}
-
-void int4_close(Int4 *q) {
-    if (!q) return;
-    tensors_close(q->tensors);
-    if (q->bytes) munmap(q->bytes, q->size);
-    for (int i = 0; i < q->sets.count; i++) free(q->sets.items[i].squares);
-    free(q->sets.items);
-    free(q->matrices.items);
-    free(q);
 }

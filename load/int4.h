@@ -10,6 +10,7 @@
 #ifndef PONDER_INT4_H
 #define PONDER_INT4_H
 
+#include "lib/progress.h"
 #include "load/config.h"
 
 // Where in the model a Linear is.
@@ -62,24 +63,21 @@ enum { INT4_GROUP = 32, INT4_HEADER_BYTES = 64 };
 
 // `with_mtp` says whether there is an MTP head. It is rounded whether or not this start will use it.
 Int4 *int4_open(const Config *c, const Checkpoint *checkpoint, bool with_mtp, const Options *o, Error *error);
-void int4_close(Int4 *q);
 
 // ---- int4_plan.c ----
 
 void int4_plan(Int4 *q, const Config *c, bool with_mtp);  // the sets, the matrices and the size
 void int4_find_sources(Int4 *q, const Model *m);
 void int4_make_tensors(Int4 *q);  // once it has its bytes
+// Tensors of the result's shapes that hold only zeros, to measure a load with. NULL if it would be too large.
+Int4 *int4_outline(const Config *c, bool with_mtp, double most_bytes);
+void int4_close(Int4 *q);
 
 // ---- int4_probe.c ----
 
-typedef struct {
-    void (*tell)(void *context, double done);  // from 0 to 1
-    void *context;
-} Int4Progress;
-
 // Fills in the sets' squares and the matrices' sources. Those last until the model is given to build_free.
 Model *int4_probe(Int4 *q, const Config *c, const Checkpoint *checkpoint, bool with_mtp, int threads,
-                  Int4Progress progress, Error *error);
+                  Progress *progress, Error *error);
 // Gives back the pages of one of that model's matrices, if the system can read them again.
 void int4_release(const Model *m, const Matrix *w);
 
@@ -94,11 +92,16 @@ void int4_round_row(char *out, const float *weights, int cols, const Int4Grid *g
 
 // ---- int4_file.c ----
 
+#define INT4_ENDING ".ponder-int4"
+#define INT4_FOLDER ".int4"  // in one of ponder's places
+
 typedef struct {
-    Path places[2];  // beside the model and in the user's cache. Either may be empty
+    Path places[3];  // beside the model, in the place chosen for models, and in ~/.cache/ponder. Any may be
+                     // empty
     uint64_t source;
 } Int4File;
 
+Int4File int4_file_places(const char *model);  // for a folder or a GGUF file. It leaves `source` as 0
 Int4File int4_file_find(const Int4 *q, const Checkpoint *checkpoint);
 bool int4_file_read(Int4 *q, const Int4File *f);   // gives q its bytes, if a file is fresh and whole
 void int4_file_write(Int4 *q, const Int4File *f);  // or says why it cannot

@@ -14,7 +14,6 @@
  *   1. Hashes
  *   2. Places
  *   3. Reading and writing */
-#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -29,9 +28,9 @@
 #include "load/int4.h"
 
 #define MAGIC "ponder-int4"
-#define ENDING ".ponder-int4"
 
-enum { VERSION = 2 };  // of the layout and of the recipe
+enum { VERSION = 2 };         // of the layout and of the recipe
+enum { STRETCH = 16 << 20 };  // the bytes between two looks at the progress
 
 typedef struct {
     char magic[sizeof MAGIC];
@@ -50,40 +49,33 @@ static uint64_t hash_number(uint64_t hash, uint64_t number) { return scramble(ha
 // one word goes unseen.
 static uint64_t checksum_of(const char *bytes, size_t size) {
     uint64_t lanes[8] = {0};
+    Progress progress = progress_start();
     for (size_t at = sizeof(Header); at < size; at += sizeof lanes) {
+        if (at % STRETCH == 0)
+            progress_show(&progress, "ponder: checking the int4 weights, %.0f%%",
+                          100 * (double)at / (double)size);
+
         uint64_t words[COUNT(lanes)];
         memcpy(words, bytes + at, sizeof words);
         for (size_t i = 0; i < COUNT(lanes); i++) lanes[i] = hash_number(lanes[i], words[i]);
     }
+    progress_end(&progress);
     return hash_bytes(0, (Slice){.data = (const char *)lanes, .length = sizeof lanes});
 }
 
-static uint64_t hash_size_and_time(const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0) return 0;
-#ifdef __APPLE__
-    const struct timespec time = status.st_mtimespec;
-#else
-    const struct timespec time = status.st_mtim;
-#endif
-    return hash_number(hash_number(scramble(status.st_size), time.tv_sec), time.tv_nsec);
-}
-
-// The hashes are added, since a folder lists its files in any order.
 static uint64_t hash_files(const Checkpoint *c) {
     uint64_t sum = 0;
     if (c->gguf) {
         for (int number = 1; number <= shard_of(c->config_path.text).count; number++)
-            sum += hash_size_and_time(shard_path(c->config_path.text, number).text);
+            sum += disk_stamp(shard_path(c->config_path.text, number).text);
         return sum;
     }
 
-    DIR *folder = opendir(c->folder.text);
-    if (!folder) return 0;
-    for (const struct dirent *entry = readdir(folder); entry; entry = readdir(folder))
-        if (strstr(entry->d_name, ".safetensors"))
-            sum += hash_size_and_time(path_join(c->folder.text, entry->d_name).text);
-    closedir(folder);
+    FileNames names = disk_list(c->folder.text);
+    for (int i = 0; i < names.count; i++)
+        if (strstr(names.items[i], ".safetensors"))
+            sum += disk_stamp(path_join(c->folder.text, names.items[i]).text);
+    file_names_free(&names);
     return sum;
 }
 
@@ -112,38 +104,33 @@ static uint64_t hash_source(const Int4 *q, const Checkpoint *c) {
 
 // ---- 2. Places --------------------------------------------------------------
 
-static Path with_ending(const char *path, const char *ending) {
-    Path out;
-    if (snprintf(out.text, sizeof out.text, "%s%s", path, ending) >= (int)sizeof out.text) out.text[0] = 0;
-    return out;
-}
-
-Int4File int4_file_find(const Int4 *q, const Checkpoint *c) {
-    Int4File f = {.source = hash_source(q, c)};
-    char *folder = realpath(c->folder.text, NULL);
+Int4File int4_file_places(const char *model) {
+    Int4File f = {0};
+    const bool is_gguf = !folder_exists(model);
+    char *folder = realpath(is_gguf ? disk_path("%s.", disk_parent(model).text).text : model, NULL);
     if (!folder) return f;
-    const Path stem = path_join(folder, c->gguf ? base_name(c->config_path.text) : "model");
+    const Path stem = path_join(folder, is_gguf ? base_name(model) : "model");
 
     // Hugging Face's cache is for its own tools to write in.
-    const bool is_theirs = strstr(folder, "/models--") && strstr(folder, "/snapshots/");
-    if (!is_theirs && *stem.text) f.places[0] = with_ending(stem.text, ENDING);
+    const bool is_theirs = strstr(folder, "/" HF_CACHE_PREFIX) && strstr(folder, "/snapshots/");
+    if (!is_theirs && *stem.text) f.places[0] = disk_path("%s" INT4_ENDING, stem.text);
 
     // In ours, a model has one file, which is named after its path. So a stale one is replaced, and not left.
-    char name[256];
-    snprintf(name, sizeof name, ".cache/ponder/.int4/%.100s-%016llx" ENDING,
-             base_name(c->gguf ? stem.text : folder), (unsigned long long)hash_bytes(0, slice_of(stem.text)));
+    const Path name =
+        disk_path(INT4_FOLDER "/%.100s-%016llx" INT4_ENDING, base_name(is_gguf ? stem.text : folder),
+                  (unsigned long long)hash_bytes(0, slice_of(stem.text)));
     const char *home = environment_or("HOME", NULL);
-    if (home) f.places[1] = path_join(home, name);
+    if (*places_chosen().text) f.places[1] = path_join(places_chosen().text, name.text);
+    if (home) f.places[2] = disk_path("%s/.cache/ponder/%s", home, name.text);
+    if (!strcmp(f.places[1].text, f.places[2].text)) f.places[1].text[0] = 0;
     free(folder);
     return f;
 }
 
-static void make_folders_above(Path path) {
-    for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(path.text, 0777);
-        *slash = '/';
-    }
+Int4File int4_file_find(const Int4 *q, const Checkpoint *c) {
+    Int4File f = int4_file_places(c->gguf ? c->config_path.text : c->folder.text);
+    f.source = hash_source(q, c);
+    return f;
 }
 
 // ---- 3. Reading and writing -------------------------------------------------
@@ -186,14 +173,18 @@ bool int4_file_read(Int4 *q, const Int4File *f) {
 }
 
 static bool write_all(int file, const char *bytes, size_t size) {
-    while (size) {
-        ssize_t written = write(file, bytes, MIN(size, 1 << 30));
+    Progress progress = progress_start();
+    size_t done = 0;
+    while (done < size) {
+        progress_show(&progress, "ponder: saving the int4 weights, %.0f%%",
+                      100 * (double)done / (double)size);
+        ssize_t written = write(file, bytes + done, MIN(size - done, STRETCH));
         if (written < 0 && errno == EINTR) continue;
-        if (written <= 0) return false;
-        bytes += written;
-        size -= written;
+        if (written <= 0) break;
+        done += written;
     }
-    return true;
+    progress_end(&progress);
+    return done == size;
 }
 
 static bool is_named(int file, const char *path) {
@@ -205,7 +196,7 @@ static bool is_named(int file, const char *path) {
 // The file gets its name only when it is whole. Until then it has a second one, which is always the same, so
 // that what a killed process left is written over. A lock keeps out a process that is alive.
 static bool save(const Int4 *q, const char *path, Error *error) {
-    const Path partial = with_ending(path, ".partial");
+    const Path partial = disk_path("%s" DRAFT_ENDING, path);
     int file = open(partial.text, O_WRONLY | O_CREAT | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC, 0666);
     if (file < 0) return fail(error, "%s: %s", path, strerror(errno));
 
@@ -234,10 +225,9 @@ void int4_file_write(Int4 *q, const Int4File *f) {
     memcpy(q->bytes, &header, sizeof header);
 
     Error error = {"HOME is not set"};
-    if (*f->places[0].text && save(q, f->places[0].text, &error)) return;
-    if (*f->places[1].text) {
-        make_folders_above(f->places[1]);
-        if (save(q, f->places[1].text, &error)) return;
+    for (size_t i = 0; i < COUNT(f->places); i++) {
+        const char *path = f->places[i].text;
+        if (*path && disk_make_folders(disk_parent(path).text, &error) && save(q, path, &error)) return;
     }
     load_warning("the int4 weights cannot be saved, so the next start will make them again: %s",
                  error.message);

@@ -8,6 +8,8 @@
  *   2. Sharing out the bits
  *   3. Places                 in the result, in a loaded model, and among the tensors */
 #include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
 
 #include "load/int4.h"
 
@@ -271,4 +273,31 @@ void int4_make_tensors(Int4 *q) {
         }
     }
     tensors_sort(q->tensors, "int4", &(Error){""});  // there are some, and no two have one name
+}
+
+Int4 *int4_outline(const Config *c, bool with_mtp, double most_bytes) {
+    Int4 *q = allocate(1, sizeof *q);
+    int4_plan(q, c, with_mtp);
+
+    // The tensors need addresses, and those cost nothing until they are read.
+    void *zeros = MAP_FAILED;
+    if (q->matrices.count && (double)q->size <= most_bytes)
+        zeros = mmap(NULL, q->size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (zeros == MAP_FAILED) {
+        int4_close(q);
+        return NULL;
+    }
+    q->bytes = zeros;
+    int4_make_tensors(q);
+    return q;
+}
+
+void int4_close(Int4 *q) {
+    if (!q) return;
+    tensors_close(q->tensors);
+    if (q->bytes) munmap(q->bytes, q->size);
+    for (int i = 0; i < q->sets.count; i++) free(q->sets.items[i].squares);
+    free(q->sets.items);
+    free(q->matrices.items);
+    free(q);
 }

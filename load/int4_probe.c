@@ -96,7 +96,7 @@ typedef struct {
     Int4 *q;
     const Model *model;
     Backend cpu;  // with the real operations
-    Int4Progress progress;
+    Progress *progress;
 } Watch;
 
 static _Thread_local const Watch *watch;  // an operation has no argument for it
@@ -110,7 +110,9 @@ static void measure_inputs(const Linear *w, Rows in, int count) {
         const float *x = in.data;
         for (size_t t = 0; t < (size_t)count; t++)
             for (int c = 0; c < in.width; c++) set->squares[c] += pow(x[t * in.width + c], 2);
-        if (set->site != AT_HEAD) watch->progress.tell(watch->progress.context, (double)i / q->sets.count);
+        if (set->site != AT_HEAD)
+            progress_show(watch->progress, "ponder: quantizing to int4: reading a short text, %d%%",
+                          100 * i / q->sets.count);
     }
 }
 
@@ -228,7 +230,7 @@ static bool run_step(Model *m, Step *s, Error *error) {
     return model_draft(NULL, m, &s->batch, error);
 }
 
-static bool watch_step(Int4 *q, Model *m, Step *s, Int4Progress progress, Error *error) {
+static bool watch_step(Int4 *q, Model *m, Step *s, Progress *progress, Error *error) {
     int4_find_sources(q, m);
     for (int i = 0; i < q->sets.count; i++)
         q->sets.items[i].squares = allocate(q->sets.items[i].cols, sizeof(double));
@@ -250,7 +252,7 @@ static bool watch_step(Int4 *q, Model *m, Step *s, Int4Progress progress, Error 
 }
 
 Model *int4_probe(Int4 *q, const Config *c, const Checkpoint *checkpoint, bool with_mtp, int threads,
-                  Int4Progress progress, Error *error) {
+                  Progress *progress, Error *error) {
     Options options = {.threads = threads, .speculate = with_mtp ? SPECULATE_MTP : SPECULATE_NONE};
     Placement cpu = {.device = DEVICE_CPU,
                      .n_stages = 1,

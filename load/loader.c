@@ -62,6 +62,7 @@ const Packing *loader_keep(Loader *l, Packing *p) {
 }
 
 void loader_end(Loader *l) {
+    progress_end(&l->progress);
     for (int i = 0; i < l->measured.count; i++) free(l->measured.items[i]);
     free((void *)l->measured.items);
     for (size_t type = 0; type < COUNT(l->noise); type++) free(l->noise[type]);
@@ -282,6 +283,14 @@ static void count_matrix(Loader *l, const Matrix *w, MatrixRole role, bool int8)
     if (role != OUTPUT) info->active_flops += 2 * (double)count * l->share;
 }
 
+static void show_progress(Loader *l) {
+    const char *doing = "loading the weights";
+    if (l->quantization == QUANTIZE_FP8) doing = "quantizing to fp8";
+    if (l->quantization == QUANTIZE_INT8) doing = "quantizing to int8";
+    progress_show(&l->progress, "ponder: %s, %.0f%%", doing,
+                  fmin(100 * l->model->info.weight_bytes / l->all_bytes, 100));
+}
+
 static void release_stored(const Matrix *w) {
     if (w->packing) {
         for (size_t i = 0; i < COUNT(w->packing->stored); i++)
@@ -309,6 +318,7 @@ Matrix loader_hand_over(Loader *l, Matrix w, MatrixRole role) {
     if (!l->failed && w.data != stored.data) release_stored(&stored);
 
     count_matrix(l, &w, role, int8);
+    if (is_loading(l)) show_progress(l);
     return w;
 }
 

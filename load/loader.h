@@ -5,6 +5,7 @@
 #ifndef PONDER_LOADER_H
 #define PONDER_LOADER_H
 
+#include "lib/progress.h"
 #include "load/config.h"
 
 typedef struct {
@@ -22,6 +23,9 @@ typedef struct {
 
     ARRAY(Packing *) measured;  // which need not outlast the measuring
     bool met_packed;
+
+    Progress progress;
+    double all_bytes;  // of this stage's weights, as they were measured
 
     uint64_t seed;
     char *noise[FP8 + 1];  // for each type, the values that made-up tensors repeat

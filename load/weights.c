@@ -184,6 +184,8 @@ static void load_ends(Loader *l) {
 
 bool weights_load(Loader l) {
     Model *m = l.model;
+    l.progress = progress_start();
+    l.all_bytes = m->info.weight_bytes;
     m->info.weight_bytes = m->info.active_bytes = m->info.active_flops = 0;
 
     load_ends(&l);

@@ -14,6 +14,7 @@ import shutil
 import signal
 import socket
 import subprocess
+import termios
 import threading
 from collections import Counter, namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -31,8 +32,19 @@ TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 # The files that release 0.1.0 did not fetch.
 EXTRAS = dict.fromkeys(["special_tokens_map.json", "added_tokens.json", "hf_quant_config.json"], b"{ }")
 EXTRAS |= dict.fromkeys(["quantize_config.json", "quant_config.json"], b"{ }")
-EXTRAS |= {"chat_template.json": b"{}", "additional_chat_templates/default.jinja": b"plain", TOOL_TEMPLATE: b"tools"}
+EXTRAS |= {
+    "chat_template.json": b"{}",
+    "additional_chat_templates/default.jinja": b"{{ 1 }}",
+    TOOL_TEMPLATE: b"{{ 2 }}",
+}
 Request = namedtuple("Request", "method revision name headers")
+
+
+def safetensors(seed, size=SIZE):
+    """A file of that size, with one tensor of random bytes."""
+    count = size - 128
+    header = json.dumps({"t": {"dtype": "U8", "shape": [count], "data_offsets": [0, count]}}).encode().ljust(120)
+    return len(header).to_bytes(8, "little") + header + random.Random(seed).randbytes(count)
 
 
 def repository(seed=0):
@@ -42,7 +54,7 @@ def repository(seed=0):
         "tokenizer.json": b'{"model": {}}',
         "tokenizer_config.json": b"{}",
         "chat_template.jinja": b"{{ messages }}",
-        WEIGHTS: random.Random(seed).randbytes(SIZE),
+        WEIGHTS: safetensors(seed),
     }
 
 
@@ -50,7 +62,7 @@ def sharded(*names):
     files = repository()
     del files[WEIGHTS]
     files[INDEX] = json.dumps({"weight_map": {f"t{i}": name for i, name in enumerate(names * 2)}}).encode()
-    return files | {name: name.encode() * 999 for name in names if isinstance(name, str)}
+    return files | {name: safetensors(name, 9999) for name in names if isinstance(name, str)}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -63,11 +75,21 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, str(value))
         self.end_headers()
 
+    def answer(self, status, body=b"", headers=None):
+        self.head(status, {"Content-Length": len(body)} | (headers or {}))
+        if self.command == "GET":
+            self.wfile.write(body)
+        return True
+
     def list_files(self, hub):
         hub.requests.append(Request(self.command, "main", "(the list)", self.headers))
-        if self.path != f"/api/models/{MODEL}/revision/main":
+        if hub.intercept(self, "(the list)"):
+            return None
+        revision = self.path.removeprefix(f"/api/models/{MODEL}/revision/")
+        commit = hub.main if revision == "main" else revision
+        if commit not in hub.commits:
             return self.head(404, {"Content-Length": 0})
-        about = json.dumps({"sha": hub.main, "siblings": [{"rfilename": name} for name in hub.commits[hub.main]]})
+        about = json.dumps({"sha": commit, "siblings": [{"rfilename": name} for name in hub.commits[commit]]})
         self.head(200, {"Content-Length": len(about)})
         self.wfile.write(about.encode())
 
@@ -78,11 +100,16 @@ class Handler(BaseHTTPRequestHandler):
         model, _, rest = self.path[1:].partition("/resolve/")
         revision, _, name = rest.partition("/")
         hub.requests.append(Request(self.command, revision, name, self.headers))
+        if hub.intercept(self, name):
+            return None
         commit = hub.main if revision == "main" else revision
         data = hub.commits.get(commit, {}).get(name) if model == MODEL else None
         if name in hub.statuses or data is None:
             return self.head(hub.statuses.get(name, 404), {"Content-Length": 0})
-        etag = f'"{hashlib.sha256(data).hexdigest()}"'
+        # The hub's label is the SHA-256 of a large file, and Git's name for a small one.
+        is_large = name.endswith((".safetensors", ".gguf"))
+        digest = hashlib.sha256(data) if is_large else hashlib.sha1(b"blob %d\0" % len(data) + data)
+        etag = f'"{digest.hexdigest()}"'
         about = {"X-Repo-Commit": commit} if hub.tells_commit else {}
         if hub.storage and name == WEIGHTS:
             about |= {"X-Linked-Etag": etag, "X-Linked-Size": len(data), "Content-Length": 0}
@@ -95,6 +122,7 @@ class Handler(BaseHTTPRequestHandler):
             first += hub.range_error
             about["Content-Range"] = f"bytes {first}-{len(data) - 1}/{len(data)}"
         self.head(206 if first else 200, about | {"Content-Length": len(data) - first})
+        data = hub.spoil(name, data)
         middle = max(first, len(data) // 2)
         self.wfile.write(data[first:middle])
         if hub.halfway.pop(name, lambda: True)():
@@ -111,6 +139,8 @@ class Hub(ThreadingHTTPServer):
         self.requests = []
         self.statuses, self.sizes = {}, {}  # by file name: what to answer, and what size to announce
         self.halfway = {}  # by file name: called once in the middle of the body; true to send the rest
+        self.intercept = lambda handler, name: False  # true if it has answered in the hub's place
+        self.spoil = lambda name, data: data  # the bytes that are really sent
         self.storage = None  # another server, to which the weights are redirected
         self.ranges = self.tells_commit = self.tells_etag = True
         self.range_error = 0
@@ -145,11 +175,11 @@ class User:
         self.home.mkdir()
         (self.binary.parent / "models").mkdir(parents=True)
         shutil.copy(PONDER, self.binary)
-        self.env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "HF_ENDPOINT": hub.url}
+        self.env = {"PATH": os.environ["PATH"], "HOME": str(self.home), "HF_ENDPOINT": hub.url, "PONDER_RETRIES": "0"}
 
     def start(self, model=MODEL, command="pull", flags=(), env=None, **options):
         options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.home} | options
-        arguments = [self.binary, command, model, *flags]
+        arguments = [self.binary, command, *([model] if model else []), *flags]
         return subprocess.Popen(arguments, stdin=subprocess.DEVNULL, env=self.env | (env or {}), text=True, **options)
 
     def pull(self, *arguments, **options):
@@ -161,7 +191,7 @@ class User:
     def error(self, *arguments, **options):
         process = self.start(*arguments, **options)
         output, log = process.communicate(timeout=60)
-        messages = [line for line in log.splitlines() if not line.startswith(("Downloading ", "  "))]
+        messages = [line for line in log.splitlines() if not line.startswith(("Downloading ", "  ", str(self.folder)))]
         assert (process.returncode, output, len(messages)) == (1, "", 1), log
         assert messages[0].startswith("ponder: ")
         return messages[0]
@@ -257,12 +287,23 @@ def test_a_file_is_not_a_model(user):
     assert "is a file" in user.error("dir/model.safetensors")
 
 
-def test_a_terminal_gets_progress_in_place(user):
+def test_a_terminal_gets_progress_in_place_and_within_its_width(hub, user):
     ours, theirs = pty.openpty()
-    user.pull(stderr=theirs)
+    termios.tcsetwinsize(theirs, (24, 50))
+    hub.pause(WEIGHTS)
+    process = user.start(stderr=theirs)
     os.close(theirs)
-    assert b"\r\033[K  config.json" in os.read(ours, 4096)
+
+    # First the wait shows, and then how far the file has come.
+    shown = b""
+    while b"waiting for the server" not in shown:
+        shown += os.read(ours, 4096)
+    hub.released.set()
+    while b"100% of 300 kB" not in shown:
+        shown += os.read(ours, 4096)
+    assert process.communicate(timeout=60)[0] == f"{user.folder}\n"
     os.close(ours)
+    assert len(re.search(rb"  model.safetensors +\d+% of.*?(?=\033\[K\r)", shown)[0]) == 49
 
 
 # ---- Unfinished folders ----
@@ -282,13 +323,14 @@ def test_a_cut_in_any_file_is_resumed_from_the_same_commit(hub, user, name):
 
 def test_a_download_that_the_first_release_began_is_resumed(hub, user):
     files = hub.commits[OLD] = without(repository(), "chat_template.jinja")
+    files[WEIGHTS] = random.Random(0).randbytes(SIZE)
     write(user.folder, without(files, WEIGHTS))
     part = WEIGHTS + ".70d831af81e40668"  # as release 0.1.0 names it, for these weights
     write(user.folder / ".incomplete", {"commit": OLD.encode(), "chat_template.jinja": b"", part: files[WEIGHTS][:999]})
     hub.publish(repository(1))
     assert contents(user.pull()) == files
     assert hub.bodies(WEIGHTS) == ["bytes=999-"]
-    assert {request.name for request in hub.requests} == {"config.json", WEIGHTS, *EXTRAS}
+    assert {request.name for request in hub.requests} == {*files, *EXTRAS}
 
 
 def test_a_missing_shard_is_fetched_alone(hub, user):
@@ -398,7 +440,7 @@ def test_a_cut_in_an_extra_file_leaves_the_folder_unready_and_is_resumed(hub, us
 @pytest.mark.parametrize("is_finished", [True, False])
 def test_a_folder_of_the_first_release_opens_with_no_network_and_a_pull_completes_it(hub, user, models, is_finished):
     files = contents(models / "mimic")
-    hub.commits[OLD] = files | {TOOL_TEMPLATE: b"tools"}
+    hub.commits[OLD] = files | {TOOL_TEMPLATE: b"{{ tools }}"}
     if is_finished:
         write(user.folder, files)
     else:  # as its `tokenize` leaves one
@@ -415,7 +457,7 @@ def test_a_folder_of_the_first_release_opens_with_no_network_and_a_pull_complete
 
 def test_a_finished_folder_stays_whole_when_its_extras_cannot_be_had(hub, user):
     write(user.folder, repository())
-    hub.commits[OLD] = repository() | {TOOL_TEMPLATE: b"tools"}
+    hub.commits[OLD] = repository() | {TOOL_TEMPLATE: b"{{ tools }}"}
     assert user.pull(env=OFFLINE) == user.folder and "HF_HUB_OFFLINE" in user.log and not hub.requests
     hub.cut(TOOL_TEMPLATE)
     assert contents(user.pull()) == repository() and "may lack optional files" in user.log
@@ -431,7 +473,7 @@ def test_the_extras_of_another_version_are_not_mixed_in(hub, user):
 
 def test_a_pull_passes_over_a_snapshot_that_lacks_an_extra(hub, user):
     hf_cache(user.home / ".cache/huggingface/hub", repository())
-    hub.commits[OLD] = repository() | {TOOL_TEMPLATE: b"tools"}
+    hub.commits[OLD] = repository() | {TOOL_TEMPLATE: b"{{ tools }}"}
     assert (contents(user.pull()), hub.bodies(WEIGHTS)) == (hub.commits[OLD], [])
 
 
@@ -479,7 +521,9 @@ def test_a_repository_that_lacks_a_required_file(hub, user, name, cause):
     assert cause in user.error()
 
 
-@pytest.mark.parametrize("size, cause", [(SIZE - 1, "sent more"), (SIZE + 1, "stopped at"), (1 << 60, "too full")])
+@pytest.mark.parametrize(
+    "size, cause", [(SIZE - 1, "another length"), (SIZE + 1, "another length"), (1 << 60, "too full")]
+)
 def test_a_file_must_have_the_announced_size_and_fit(hub, user, size, cause):
     hub.sizes[WEIGHTS] = size
     assert cause in user.error()

@@ -211,6 +211,22 @@ def test_what_cannot_be_done_says_so(folder):
     assert not list(folder.glob("*int4*"))
 
 
+@pytest.mark.parametrize("bytes_a_weight, advice", [(1.6, "int8"), (0.85, "int4"), (0.3, None)])
+def test_a_model_too_large_for_memory_names_the_quantization_that_fits(folder, bytes_a_weight, advice):
+    def refuse(width, layers):
+        sizes = {"hidden_size": 8192, "intermediate_size": width, "num_hidden_layers": layers, "dtype": "bfloat16"}
+        sizes |= {"layer_types": None, "torch_dtype": None}
+        return refusal(folder, "-q", "none", "--load-format", "dummy", "--hf-overrides", json.dumps(sizes))
+
+    # The MLPs are nearly all of it, and are sized to the memory that this machine has to give.
+    room = float(re.search(r"has ([\d.]+) GiB to give", refuse(262144, 500))[1]) * 2**30
+    layers = min(8 + int(room / 2**30), 500)
+    width = int(room / bytes_a_weight / (3 * 8192 * layers)) // 32 * 32
+    named = re.search(r"--quantization (\w+), which needs ([\d.]+) GiB", refuse(width, layers))
+    assert (named and named[1]) == advice
+    assert not named or float(named[2]) * 2**30 < room
+
+
 # ---- The saved file ----
 
 
