@@ -1,10 +1,11 @@
 #!/bin/sh
-# setup.sh build|test|lint|heavy: install what that work needs and this machine lacks. Silent if nothing.
+# setup.sh build|test|lint|heavy: see to what that work needs and this machine lacks. Silent if nothing.
+# It installs through apt alone, on which it has been tried. For another package manager it prints the command.
 #
-#   build   a C compiler, cJSON, PCRE2, utf8proc, curl
-#   test    those, the sanitizers, and .venv with tests/requirements.txt
+#   build   a C compiler, cJSON, PCRE2, utf8proc, curl. It offers libedit
+#   test    those, the sanitizers, .venv with tests/requirements.txt and, if they can be had, libedit and pkg-config
 #   lint    those of test, clang-format, clang-tidy
-#   heavy   those of test and, as far as apt can, an ARM compiler, qemu, chromium, nginx
+#   heavy   those of test and, if they can be had, an ARM compiler, qemu, chromium, nginx, zsh, man
 set -eu
 cd "$(dirname "$0")/.."
 say() { echo "setup: $*" >&2; }
@@ -17,21 +18,24 @@ scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 trap 'exit 130' HUP INT TERM
 
-# ---- The package manager, and its column in the table below ----
+# ---- The package manager, and its column in the tables below ----
 
 sudo=
 [ "$(id -u)" = 0 ] || sudo="sudo "
-if has apt-get; then
-    column=1 install="${sudo}env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
-elif has dnf; then column=2 install="${sudo}dnf install -y"
-elif has pacman; then column=3 install="${sudo}pacman -S --needed --noconfirm"
+if has apt-get; then column=1 install="${sudo}apt-get install"
+elif has dnf; then column=2 install="${sudo}dnf install"
+elif has pacman; then column=3 install="${sudo}pacman -S --needed"
 elif has apk; then column=4 install="${sudo}apk add"
-elif has zypper; then column=5 install="${sudo}zypper --non-interactive install"
+elif has zypper; then column=5 install="${sudo}zypper install"
 elif has brew; then column=6 install="brew install"
-else column=0 install=
+else column=1 install=
 fi
-refresh=
-[ $column != 1 ] || refresh="${sudo}apt-get update; " # a fresh system has no package lists
+refresh="${sudo}apt-get update" # a fresh system has no package lists
+unattended="${sudo}env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends"
+
+how_to_install() {
+    if [ -n "$install" ]; then echo "$install$packages"; else echo "what Debian calls$packages"; fi
+}
 
 # ---- What is missing ----
 
@@ -52,7 +56,7 @@ lack() {
 
 venv_works() { .venv/bin/python -c 'import pip' 2> /dev/null; }
 
-survey() {
+survey_needs() {
     missing='' packages=''
     links stdio.h 'puts("")' || lack "a C compiler" "gcc libc6-dev" gcc gcc "gcc musl-dev" gcc gcc
     links cjson/cJSON.h 'cJSON_Version()' -lcjson || lack cJSON libcjson-dev cjson-devel cjson cjson-dev cJSON-devel cjson
@@ -71,19 +75,69 @@ survey() {
     has clang-tidy || lack clang-tidy clang-tidy clang-tools-extra clang clang-extra-tools clang-tools llvm
 }
 
-# ---- Installing ----
+survey_extras() {
+    missing='' packages=''
+    links editline/readline.h 'readline("")' -ledit ||
+        lack libedit libedit-dev libedit-devel libedit libedit-dev libedit-devel libedit
+    [ "$goal" != build ] || return 0
+    has pkg-config || lack pkg-config pkg-config pkgconf-pkg-config pkgconf pkgconf pkg-config pkgconf
+}
+
+# Only Debian's names are known for these.
+survey_heavy() {
+    packages=
+    has aarch64-linux-gnu-gcc || packages="$packages gcc-aarch64-linux-gnu"
+    (CC=aarch64-linux-gnu-gcc CPPFLAGS='' LDFLAGS='' links stdio.h 'puts("")') ||
+        packages="$packages libc6-dev-arm64-cross"
+    has qemu-aarch64 || packages="$packages qemu-user"
+    has chromium || has chromium-browser || packages="$packages chromium"
+    has zsh || packages="$packages zsh"
+    has man || packages="$packages man-db"
+    has nginx || [ -x /usr/sbin/nginx ] || packages="$packages nginx-light"
+}
+
+# ---- What the work cannot do without ----
 
 tried=
-while survey && [ -n "$missing" ]; do
-    [ -n "$install" ] || die "install $missing (libraries with their headers): found no known package manager"
+while survey_needs && [ -n "$missing" ]; do
+    has apt-get || die "missing $missing. Install, with the libraries' headers:
+    $(how_to_install)
+If they are there already, point CC, CPPFLAGS, LDFLAGS or PATH to them."
     [ "$missing" != "$tried" ] ||
         die "installed$packages, but still cannot use $missing: point CC, CPPFLAGS, LDFLAGS or PATH there"
-    say "missing $missing; running: $refresh$install$packages"
-    eval "$refresh$install$packages" >&2 || die "could not install $missing. Run this, as root if there is no sudo:
-    $refresh$install$packages"
+
+    say "missing $missing; running: $refresh; $unattended$packages"
+    eval "$refresh; $unattended$packages" >&2 || die "could not install $missing. Run this, as root if there is no sudo:
+    $refresh; $install$packages"
     tried=$missing
 done
+
+# ---- What it can: chat then edits no lines, and a test skips itself ----
+
+install_each() {
+    say "running: $refresh; $unattended$packages"
+    $refresh >&2 || true
+    for package in $packages; do
+        if ! $unattended "$package" >&2; then
+            say "going on without $package. To add it, run: $install $package"
+        elif [ "$package" = nginx-light ]; then
+            $sudo env PATH="$PATH:/usr/sbin" update-rc.d nginx disable >&2 || true # or it would start at the next boot
+        fi
+    done
+}
+
+# A build asks for no password for these alone. It takes them only if it has just installed others.
+survey_extras
+if [ -n "$missing" ]; then
+    if has apt-get && { [ "$goal" != build ] || [ -n "$tried" ]; }; then
+        install_each
+    else
+        say "going on without $missing. To edit lines in \`ponder chat\`, and run every test, add: $(how_to_install)"
+    fi
+fi
 [ "$goal" != build ] || exit 0
+
+# ---- Python ----
 
 if ! venv_works; then
     say "making .venv"
@@ -99,29 +153,16 @@ if [ "$(cat tests/requirements.txt)" != "$(cat .venv/requirements.txt 2> /dev/nu
 fi
 [ "$goal" = heavy ] || exit 0
 
-# ---- The heavy tests' tools: a test skips itself if its tool is missing ----
+# ---- The heavy tests' tools ----
 
-packages=
-has aarch64-linux-gnu-gcc || packages="$packages gcc-aarch64-linux-gnu"
-(CC=aarch64-linux-gnu-gcc CPPFLAGS='' LDFLAGS='' links stdio.h 'puts("")') || packages="$packages libc6-dev-arm64-cross"
-has qemu-aarch64 || packages="$packages qemu-user"
-has chromium || has chromium-browser || packages="$packages chromium"
-has nginx || [ -x /usr/sbin/nginx ] || packages="$packages nginx-light"
+survey_heavy
 [ -n "$packages" ] || exit 0
-[ $column = 1 ] || { say "without apt, some heavy tests are skipped; on Debian they would use:$packages" && exit 0; }
+has apt-get || { say "without apt, some heavy tests are skipped; on Debian they would use:$packages" && exit 0; }
 
-say "missing tools of the heavy tests; running: $refresh$install$packages"
 # Debian starts a server as it installs it, unless this script forbids that. One that is there already stands.
 policy=/usr/sbin/policy-rc.d
 printf '#!/bin/sh\nexit 101\n' > "$scratch/policy"
 if $sudo test ! -e $policy && $sudo install -m 755 "$scratch/policy" $policy; then
     trap 'rm -rf "$scratch"; $sudo rm -f $policy' EXIT
 fi
-eval "$refresh" >&2 || true
-for package in $packages; do
-    if ! $install "$package" >&2; then
-        say "going on without $package. To add it, run: $install $package"
-    elif [ "$package" = nginx-light ]; then
-        $sudo env PATH="$PATH:/usr/sbin" update-rc.d nginx disable >&2 || true # nor at the next boot
-    fi
-done
+install_each

@@ -8,14 +8,15 @@ import pytest
 from paths import ROOT
 
 LIBRARIES = ["-lcjson", "-lpcre2-8", "-lutf8proc"]
+APT = "apt-get install -y --no-install-recommends"
 # Each fake logs its call. It fails if one of its arguments is a line of $FAKE/broken.
 FAKE = """#!/bin/sh
 echo "${0##*/} $*" >> "$FAKE/calls"
 for word; do if grep -qxF -e "$word" "$FAKE/broken"; then exit 1; fi; done
 """
 INSTALL = 'case $* in update) ;; *) : > "$FAKE/broken" ;; esac'
-# Only package managers are passed on: what else the script would do as root is just logged.
-SUDO = 'case $* in *apt-get* | dnf* | pacman* | apk* | zypper*) exec "$@" ;; esac'
+# Only apt is passed on: what else the script would do as root is just logged.
+SUDO = 'case $* in *apt-get*) exec "$@" ;; esac'
 PYTHON = 'if [ "$2" = venv ]; then mkdir -p .venv/bin && cp "$0" .venv/bin/python; fi'
 
 
@@ -28,7 +29,9 @@ class Machine:
         (self.project / "tests/requirements.txt").write_text("pytest\n")
         for tool in ("cat", "cp", "dirname", "env", "grep", "mkdir", "mktemp", "rm"):
             (root / "bin" / tool).symlink_to(shutil.which(tool))
-        for name, body in {"cc": "", "curl": "", "id": "echo 1000", "sudo": SUDO, "python3": PYTHON}.items():
+        for name in ("cc", "curl", "pkg-config"):
+            self.add(name)
+        for name, body in {"id": "echo 1000", "sudo": SUDO, "python3": PYTHON}.items():
             self.add(name, body)
         self.lacks()
 
@@ -62,66 +65,98 @@ def test_silent_when_nothing_is_missing(machine):
     assert not machine.calls("apt-get") and not (machine.project / ".venv").exists()
 
 
-@pytest.mark.parametrize(
-    "manager, packages",
-    [
-        ("apt-get", "libcjson-dev libpcre2-dev libutf8proc-dev"),
-        ("dnf", "cjson-devel pcre2-devel utf8proc-devel"),
-        ("pacman", "cjson pcre2 libutf8proc"),
-        ("apk", "cjson-dev pcre2-dev utf8proc-dev"),
-        ("zypper", "cJSON-devel pcre2-devel utf8proc-devel"),
-        ("brew", "cjson pcre2 utf8proc"),
-    ],
-)
-def test_each_manager_installs_its_own_names(machine, manager, packages):
-    machine.add(manager, INSTALL)
+def test_apt_installs_what_is_missing_and_says_so(machine):
+    machine.add("apt-get", INSTALL)
     machine.lacks(*LIBRARIES)
     said = machine.setup("build")
-    assert machine.calls(manager)[-1].endswith(" " + packages)
-    assert "missing cJSON, PCRE2, utf8proc" in said and machine.calls(manager)[-1] in said
-    assert bool(machine.calls("sudo")) == (manager != "brew")
+    assert machine.calls("apt-get") == ["apt-get update", f"{APT} libcjson-dev libpcre2-dev libutf8proc-dev"]
+    assert "missing cJSON, PCRE2, utf8proc" in said and machine.calls("apt-get")[-1] in said
+    assert len(machine.calls("sudo")) == 2
+
+
+@pytest.mark.parametrize(
+    "manager, command",
+    [
+        ("dnf", "sudo dnf install cjson-devel pcre2-devel utf8proc-devel"),
+        ("pacman", "sudo pacman -S --needed cjson pcre2 libutf8proc"),
+        ("apk", "sudo apk add cjson-dev pcre2-dev utf8proc-dev"),
+        ("zypper", "sudo zypper install cJSON-devel pcre2-devel utf8proc-devel"),
+        ("brew", "brew install cjson pcre2 utf8proc"),
+    ],
+)
+def test_another_manager_is_never_run_and_its_command_is_printed(machine, manager, command):
+    machine.add(manager, INSTALL)
+    machine.lacks(*LIBRARIES)
+    said = machine.setup("build", status=1)
+    assert "missing cJSON, PCRE2, utf8proc" in said and f"\n    {command}\n" in said
+    assert not machine.calls((manager, "sudo"))
 
 
 def test_root_needs_no_sudo_and_only_what_is_missing_is_installed(machine):
     machine.add("id", "echo 0")
-    machine.add("dnf", INSTALL)
+    machine.add("apt-get", INSTALL)
     machine.lacks("-lpcre2-8")
     machine.setup("build")
-    assert (machine.calls("dnf"), machine.calls("sudo")) == (["dnf install -y pcre2-devel"], [])
+    assert (machine.calls("apt-get install"), machine.calls("sudo")) == ([f"{APT} libpcre2-dev"], [])
 
 
 @pytest.mark.parametrize("has_sudo", [True, False])
 def test_a_failed_install_prints_the_command(machine, has_sudo):
-    machine.add("dnf", "exit 1")
+    machine.add("apt-get", "exit 1")
     (machine.root / "bin/curl").unlink()
     if not has_sudo:
         (machine.root / "bin/sudo").unlink()
-    assert machine.setup("build", status=1).endswith("\n    sudo dnf install -y curl\n")
+    assert machine.setup("build", status=1).endswith("; sudo apt-get install curl ca-certificates\n")
 
 
 def test_an_install_that_does_not_help_is_tried_once(machine):
-    machine.add("brew")
+    machine.add("apt-get")
     machine.lacks("-lcjson")
     assert "still cannot use cJSON" in machine.setup("build", status=1)
-    assert len(machine.calls("brew")) == 1
+    assert len(machine.calls("apt-get install")) == 1
 
 
 def test_no_package_manager(machine):
     (machine.root / "bin/cc").unlink()
-    assert "install a C compiler, cJSON, PCRE2, utf8proc" in machine.setup("build", status=1)
+    said = machine.setup("build", status=1)
+    assert "missing a C compiler, cJSON, PCRE2, utf8proc" in said and "what Debian calls gcc libc6-dev" in said
+
+
+@pytest.mark.parametrize("manager, package", [("apt-get", "libedit-dev"), ("dnf", "libedit-devel")])
+def test_a_build_that_lacks_only_libedit_offers_it_and_goes_on(machine, manager, package):
+    machine.add(manager, INSTALL)
+    machine.lacks("-ledit")
+    assert machine.setup("build").endswith(f": sudo {manager} install {package}\n")
+    assert not machine.calls((manager, "sudo"))
+
+
+def test_a_build_that_installs_others_takes_libedit_too(machine):
+    machine.add("apt-get", 'case $* in *libcjson-dev) echo -ledit > "$FAKE/broken" ;; esac')
+    machine.lacks("-lcjson", "-ledit")
+    machine.setup("build")
+    assert machine.calls("apt-get install") == [f"{APT} libcjson-dev", f"{APT} libedit-dev"]
+
+
+def test_the_tests_take_libedit_and_pkg_config_if_they_can(machine):
+    machine.add("apt-get")
+    machine.lacks("-ledit", "libedit-dev")
+    (machine.root / "bin/pkg-config").unlink()
+    assert "going on without libedit-dev" in machine.setup("test")
+    assert machine.calls("apt-get install") == [f"{APT} pkg-config"]
 
 
 def test_the_compiler_and_its_flags_are_honoured(machine):
     machine.add("other-cc")
     machine.setup("build", CC="other-cc -m64", CPPFLAGS="-I/a -I/b", LDFLAGS="-L/c")
-    assert len(machine.calls("other-cc -m64 -I/a -I/b ")) == 4 and not machine.calls("cc")
+    assert len(machine.calls("other-cc -m64 -I/a -I/b ")) == 5 and not machine.calls("cc")
     assert all(" -L/c " in call for call in machine.calls("other-cc"))
 
 
 def test_the_probes_pass_with_the_real_compiler_and_libraries(machine):
     (machine.root / "bin/cc").write_text(f'#!/bin/sh\nPATH="{os.environ["PATH"]}"\nexec ${{REAL_CC:-cc}} "$@"\n')
     flags = {name: os.environ.get(name, "") for name in ("CPPFLAGS", "LDFLAGS")}
-    assert machine.setup("build", REAL_CC=os.environ.get("CC", ""), **flags) == ""
+    said = machine.setup("build", REAL_CC=os.environ.get("CC", ""), **flags)
+    assert said == "" or said.startswith("setup: going on without libedit.")
 
 
 def test_the_venv_is_filled_once_and_again_when_its_list_changes_or_it_breaks(machine):
@@ -145,24 +180,20 @@ def test_a_failed_pip_is_taken_up_again(machine):
 
 
 @pytest.mark.parametrize(
-    "manager, word, packages",
-    [
-        ("apt-get", "import ensurepip, venv", "python3-venv"),
-        ("dnf", "-fsanitize=address,undefined", "libasan libubsan"),
-    ],
+    "word, package",
+    [("import ensurepip, venv", "python3-venv"), ("-fsanitize=address,undefined", "libclang-rt-dev")],
 )
-def test_what_only_the_tests_need(machine, manager, word, packages):
-    machine.add(manager, INSTALL)
+def test_what_only_the_tests_need(machine, word, package):
+    machine.add("apt-get", INSTALL)
     machine.lacks(word)
     assert machine.setup("build") == ""
     machine.setup("test")
-    assert machine.calls(manager)[-1].endswith(" " + packages)
+    assert machine.calls("apt-get install") == [f"{APT} {package}"]
 
 
-def test_lint_adds_the_clang_tools(machine):
-    machine.add("dnf", 'for tool in format tidy; do cp "$FAKE/bin/curl" "$FAKE/bin/clang-$tool"; done')
-    machine.setup("lint")
-    assert machine.calls("dnf") == ["dnf install -y clang-tools-extra"]
+def test_lint_adds_the_clang_tools_and_names_a_package_once(machine):
+    machine.add("dnf")
+    assert "\n    sudo dnf install clang-tools-extra\n" in machine.setup("lint", status=1)
 
 
 def test_heavy_goes_on_past_a_failure_and_holds_services_back(machine):
@@ -170,7 +201,7 @@ def test_heavy_goes_on_past_a_failure_and_holds_services_back(machine):
     machine.lacks("qemu-user")
     assert "going on without qemu-user" in machine.setup("heavy")
     installed = [call.split()[-1] for call in machine.calls("apt-get install")]
-    assert installed[:3] == ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "chromium"]
+    assert installed[:5] == ["gcc-aarch64-linux-gnu", "libc6-dev-arm64-cross", "chromium", "zsh", "man-db"]
     as_root = machine.calls("sudo")
     assert as_root[1].startswith("sudo install") and as_root[1].endswith("/usr/sbin/policy-rc.d")
     assert as_root[-1] == "sudo rm -f /usr/sbin/policy-rc.d"
