@@ -1,7 +1,10 @@
 # The tests, the linters and the benchmarks of serving. The Makefile includes this.
 
 PYTHON   := .venv/bin/python
-SANITIZE := -O1 -g -fsanitize=address,undefined -fno-sanitize-recover=all
+# A sanitizer's report needs only lines, which -g1 gives. To track variables too takes half as long again.
+SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+# Each core takes whole files, so that a file's tests share its fixtures and keep their order.
+PYTEST_ON_ALL_CORES = $(PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
 THINKING_MODEL := HuggingFaceTB/SmolLM3-3B
 
 # A test may include the file that it tests, to reach its static functions.
@@ -15,7 +18,7 @@ ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib load api examples test
         bench-shortcuts bench-replay bench-speculation format venv
 
 $(eval $(call variant,sanitized,$$(SANITIZE)))
-$(eval $(call variant,threads,-O1 -g -fsanitize=thread))
+$(eval $(call variant,threads,-O1 -g1 -fsanitize=thread))
 $(eval $(call variant,coverage,$$(COVERAGE)))
 
 # ---- Tests ----
@@ -36,7 +39,7 @@ test-c: build/test_all build/fixtures/made
 	build/test_all
 
 test-sdk: ponder
-	$(PYTHON) -m pytest -m "not heavy and not real"
+	$(PYTEST_ON_ALL_CORES) -m "not heavy and not real"
 
 test-all: test
 	@$(MAKE) test-rest
@@ -50,15 +53,20 @@ test-rest:
 SERVER_TESTS := $(PYTHON) -m pytest -p no:cacheprovider -m "not heavy and not real" \
                 $(addprefix tests/test_,server.py api.py responses.py anthropic.py)
 
+# These servers compute on one thread, so the kernels have no race to show. Those of ./ponder serve as they are.
+build/ponder-threads: $(patsubst %.c,build/threads/%.o,main.c $(filter-out cpu.c load/simd_sets.c,$(SOURCES))) \
+                      $(filter build/release/cpu% %/simd_sets.o,$(OBJECTS))
+	$(CC) -fsanitize=thread $(LDFLAGS) -o $@ $^ $(LIBS)
+
 # Older ThreadSanitizers cannot start under the address randomisation of newer kernels.
-test-threads: build/threads/ponder
+test-threads: build/ponder-threads
 	PONDER=$(abspath $<) $(if $(shell setarch -R true 2> /dev/null && echo y),setarch -R) $(SERVER_TESTS)
 
 test-memory: build/sanitized/ponder
 	PONDER=$(abspath $<) $(SERVER_TESTS)
 
 test-slow: ponder
-	$(PYTHON) -m pytest -m heavy
+	$(PYTEST_ON_ALL_CORES) -m heavy
 
 test-real:
 	@scripts/setup.sh test
@@ -127,7 +135,7 @@ bench-growth: ponder build/fixtures/made
 
 lint:
 	@scripts/setup.sh lint
-	@$(MAKE) -s -k -j$(JOBS) -O lint-cuda lint-ptx lint-c lint-layout lint-python
+	@$(MAKE) -s -k -j$(JOBS) -O lint-cuda lint-ptx lint-c lint-macos lint-layout lint-python
 
 build/lint/%.o: %.c .clang-tidy
 	@mkdir -p $(@D)
@@ -144,7 +152,7 @@ lint-layout: $(patsubst %.c,build/lint/%.o,$(SOURCES) main.c) build/libponder.a
 lint-python:
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
-	$(PYTHON) -m mypy $(filter-out tests/test_%.py,$(wildcard tests/*.py tests/*/*.py))
+	$(PYTHON) -m mypy $(filter-out tests/test_%.py,$(wildcard tests/*.py tests/*/*.py examples/*.py))
 
 format:
 	clang-format -i $(ALL_C) $(wildcard tests/cuda/*.cu)

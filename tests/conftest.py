@@ -42,6 +42,8 @@ def pytest_collection_modifyitems(config: Any, items: list[pytest.Item]) -> None
 
 
 def pytest_unconfigure(config: Any) -> None:
+    if hasattr(config, "workerinput"):  # one of xdist's processes, whose reports all reach the first
+        return
     counts = {kind: len(reports) for kind, reports in config.pluginmanager.get_plugin("terminalreporter").stats.items()}
     failed = counts.get("failed", 0) + counts.get("error", 0)
     print(f"{counts.get('passed', 0)} passed, {failed} failed, {counts.get('skipped', 0)} skipped")

@@ -60,6 +60,10 @@ gpu-check-emulated: $(REHEARSAL)
 	cp tests/cuda/gpu_check.sh build/emulated/
 	PONDER_EMULATOR_SM=120 REPORT=build/emulated/report.txt sh build/emulated/gpu_check.sh $(STEPS)
 
+# With no card to run it, the kit is only built and moved. So its C is not optimized, and its tests of the kernels are
+# compiled for one card. cuda.cu itself is still compiled for all. A later `make gpu-kit` makes the real thing.
+test-cuda: KIT_CFLAGS = -O0
+test-cuda: KIT_TEST_CODE = $(call code_for,80)
 test-cuda: test-spills gpu-kit emulated gpu-check-emulated
 
 build/lint/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h .clang-tidy
@@ -81,18 +85,19 @@ lint-cuda: build/lint/cuda.o $(patsubst %,build/lint/tests/cuda/%.o,emulator tes
 KIT_ARCH    ?= $(if $(filter x86_64,$(shell uname -m)),x86-64-v3,$(ARCH))
 KIT_CARDS   ?= $(filter 80 86 89 90 120,$(CUDA_KNOWN))
 KIT_NVCC     = $(NVCC) $(CUDA_FLAGS) $(call code_for,$(KIT_CARDS))
+KIT_CFLAGS   = -O3
 KIT_OBJECTS := $(SOURCES:%.c=build/portable/%.o)
 KIT         := $(addprefix build/gpu-kit/,ponder test measure compare client)
 
 build/portable/%: override ARCH := $(KIT_ARCH)
 build/portable/%.o: %.c build/portable/choice
 	@mkdir -p $(@D)
-	$(COMPILE) -O3 -MMD -c -o $@ $<
+	$(COMPILE) $(KIT_CFLAGS) -MMD -c -o $@ $<
 build/portable/api/page.o: api/page.html
 
 build/portable/choice: FORCE
 	@mkdir -p $(@D)
-	@{ echo $(KIT_NVCC); $(COMPILE) -dM -E -x c /dev/null | sort; } > $@.new; cmp -s $@.new $@ || mv $@.new $@
+	@{ echo $(KIT_NVCC) $(KIT_TEST_CODE) $(KIT_CFLAGS); $(COMPILE) -dM -E -x c /dev/null | sort; } > $@.new; cmp -s $@.new $@ || mv $@.new $@
 
 # nvcc is slow, so this one compilation also serves test-spills, which reads what it said.
 build/portable/cuda.o: $(CUDA_SOURCE) build/portable/choice
@@ -105,8 +110,9 @@ test-spills: build/portable/cuda.o
 	      END { exit faults || !kernels }' $<.log
 
 # A later card can run the PTX for sm_89, and so try kernels that its own code leaves out.
+KIT_TEST_CODE = $(call code_for,$(KIT_CARDS)) -gencode arch=compute_89,code=compute_89
 build/portable/kit.o: tests/cuda/kit.cu tests/cuda/test_inside.cu $(MEASURE_SOURCE) $(CUDA_SOURCE) build/portable/choice
-	$(KIT_NVCC) -gencode arch=compute_89,code=compute_89 -lineinfo -Xfatbin -compress-all -c -o $@ $<
+	$(NVCC) $(CUDA_FLAGS) $(KIT_TEST_CODE) -lineinfo -Xfatbin -compress-all -c -o $@ $<
 
 build/gpu-kit/ponder: build/portable/main.o build/portable/cuda.o
 build/gpu-kit/test build/gpu-kit/measure: $(patsubst %,build/portable/tests/%.o,$(KERNEL_TESTS) cuda/rig) build/portable/kit.o
