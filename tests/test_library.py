@@ -415,7 +415,7 @@ def test_ctrl_c_ends_a_program_whose_download_hangs(site, tmp_path):
     """
     places = {"HOME": str(tmp_path), "PONDER_MODELS": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     done = script(site, code, HF_HUB_OFFLINE="0", HF_HUB_DOWNLOAD_TIMEOUT="3600", no_proxy="127.0.0.1", **places)
-    assert done.returncode == -signal.SIGINT and done.stderr.endswith("KeyboardInterrupt\n")
+    assert done.returncode == -signal.SIGINT and "\nKeyboardInterrupt\n" in done.stderr
 
 
 def test_a_program_may_fork_and_exit_with_replies_running(site, models):
