@@ -3,6 +3,7 @@
 The binary is copied, so the checkout's models/ is untouched.
 """
 
+import fcntl
 import hashlib
 import json
 import os
@@ -13,6 +14,7 @@ import resource
 import shutil
 import signal
 import socket
+import struct
 import subprocess
 import termios
 import threading
@@ -289,7 +291,7 @@ def test_a_file_is_not_a_model(user):
 
 def test_a_terminal_gets_progress_in_place_and_within_its_width(hub, user):
     ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 50))
+    fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 50, 0, 0))
     hub.pause(WEIGHTS)
     process = user.start(stderr=theirs)
     os.close(theirs)

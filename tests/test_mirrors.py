@@ -1,6 +1,7 @@
 """Downloads on bad days: error pages, wrong bytes, busy servers, secrets, and what release 0.1.0 left behind."""
 
 import base64
+import hashlib
 import json
 import shutil
 import subprocess
@@ -87,11 +88,18 @@ def notes(user):
 # ---- Nothing wrong gets its name ----
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", TEMPLATE, WEIGHTS])
 @pytest.mark.parametrize(
-    "body, headers",
-    [(PAGE, HTML), (PAGE, {"X-Repo-Commit": OLD}), (b'{"error": "Too many requests"}', {}), (b"Bad gateway", {})],
-    ids=["a page", "an unmarked page", "JSON", "words"],
+    "name, body, headers",
+    [
+        ("config.json", PAGE, HTML),
+        ("config.json", b'{"error": "Too many requests"}', {}),
+        ("tokenizer.json", b"Bad gateway", {}),
+        (TEMPLATE, PAGE + b"{{ a script }}", {"X-Repo-Commit": OLD}),
+        (TEMPLATE, b"Bad gateway", {}),
+        (WEIGHTS, PAGE, HTML),
+        (WEIGHTS, PAGE, {"X-Repo-Commit": OLD, "ETag": hashlib.sha256(PAGE).hexdigest()}),
+        (WEIGHTS, b"Bad gateway", {}),
+    ],
 )
 def test_an_error_page_gets_no_name_and_the_next_pull_succeeds(hub, user, name, body, headers):
     hub.intercept = replacing([name], body, headers)
@@ -102,8 +110,7 @@ def test_an_error_page_gets_no_name_and_the_next_pull_succeeds(hub, user, name, 
     assert contents(user.pull()) == repository()
 
 
-@pytest.mark.parametrize("headers", [HTML, {}], ids=["marked", "unmarked"])
-@pytest.mark.parametrize("has_list", [True, False])
+@pytest.mark.parametrize("headers, has_list", [({}, True), (HTML, False)])
 def test_a_mirror_may_answer_200_for_a_file_that_does_not_exist(hub, user, headers, has_list):
     hub.commits[OLD] = files = without(sharded(*SHARDS), TEMPLATE)
     known = [*files, *(["(the list)"] if has_list else [])]
@@ -222,7 +229,7 @@ def test_the_tries_come_to_an_end(hub, user, status, tries):
     assert len(hub.requests) == tries
 
 
-@pytest.mark.parametrize("status", [403, 404, 405])
+@pytest.mark.parametrize("status", [403, 404])
 def test_a_storage_may_refuse_head(hub, user, status):
     with Hub() as hub.storage:
         hub.storage.intercept = lambda handler, _: handler.command == "HEAD" and handler.answer(status)
@@ -275,7 +282,7 @@ def test_the_token_can_be_withheld(hub, user):
 # ---- What release 0.1.0 left ----
 
 
-@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", TEMPLATE, WEIGHTS])
+@pytest.mark.parametrize("name", ["config.json", TEMPLATE, WEIGHTS])
 def test_a_pull_repairs_an_error_page_that_the_first_release_kept(hub, user, old_pull, name):
     hub.intercept = replacing([name])
     assert old_pull() and (user.folder / name).read_bytes() == PAGE

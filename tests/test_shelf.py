@@ -88,7 +88,9 @@ def test_a_gguf_is_resumed_where_it_began(hub, user):
 def test_a_page_of_the_hub_names_its_model(hub, user, url, file):
     hub.commits[OLD] |= GGUFS
     url = url.format(mirror=hub.url)
-    assert user.pull(url) == user.pull(url, env=OFFLINE) == user.folder / file
+    if not file:
+        write(user.folder, repository())
+    assert user.pull(url, env={} if file else OFFLINE) == user.pull(url, env=OFFLINE) == user.folder / file
 
 
 @pytest.mark.parametrize(
