@@ -22,6 +22,7 @@ function clearNotices() {
 function showSettings(isShown) {
   $("settings").hidden = !isShown;
   $("unfold").ariaExpanded = isShown;
+  $("list").ariaExpanded = false;  // on a phone it would cover them
 }
 
 function showRunning() {

@@ -240,6 +240,7 @@ const ITEM = /^( *)(?:[-+*•]|(\d{1,3})[.)]) +(?=\S)/;
 const RULE = /^ *([-*_=])(?: *\1){2,} *$/;
 const HEADING = /^ *(#{1,6}) +(.*)/s;
 const FENCE = /^( *)(`{3,}(?=[^`]*$)|~{3,})(.*)/s;
+const RIGHT_TO_LEFT = /^\P{L}*[\p{sc=Arabic}\p{sc=Hebrew}]/u;
 
 const indentOf = line => line.search(/[^ ]|$/);
 const outdent = (line, most) => line.slice(Math.min(most, indentOf(line)));
@@ -357,7 +358,7 @@ class Markdown {
     while (this.state.containers.length < MAX_NESTING && !RULE.test(line)) {
       const quote = QUOTE.exec(line), item = ITEM.exec(line);
       if (!quote && !item) break;
-      const container = quote ? this.addQuote() : this.addItem(item);
+      const container = quote ? this.addQuote() : this.addItem(item, line);
       this.state.containers = [...this.state.containers, container];
       this.state.block = null;
       line = line.slice((quote ?? item)[0].length);
@@ -370,10 +371,12 @@ class Markdown {
   }
 
   // An item shows the number that the model gave it. Two spaces more than its marker had put a line inside it.
-  addItem([, spaces, number]) {
+  addItem([, spaces, number], line) {
     const tag = number ? "ol" : "ul", last = this.parent.lastChild;
-    const list = last?.localName === tag ? last : this.add(this.parent, make(tag, {dir: "auto"}));
-    const element = this.add(list, make("li", number && {value: number}));
+    const dir = RIGHT_TO_LEFT.test(line) ? "rtl" : "ltr";  // "auto" would search all the items at each new one
+    const list = last?.localName === tag ? last : this.add(this.parent, make(tag, {dir}));
+    const element = this.add(list, make("li"));
+    if (number) element.style.listStyleType = `"${number}. "`;  // with `value`, each would cost as much as the list
     return {element, indent: spaces.length + 2};
   }
 

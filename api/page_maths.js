@@ -152,7 +152,7 @@ const COMMANDS = new Map(Object.entries({
   "\\boxed": styled("boxed"),
   "\\overline": styled("overline"),
   "\\underline": styled("underline"),
-  "\\cancel": styled("cancel"),
+  "\\cancel": styled("struck"),
   "\\phantom": tex => mathml("mphantom", [tex.argument()]),
   "\\overset": stacked("mover"),
   "\\stackrel": stacked("mover"),

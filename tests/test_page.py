@@ -2,6 +2,7 @@
 
 import json
 import math
+import random
 import re
 import shutil
 
@@ -548,7 +549,7 @@ function outline(node) {
   if (node.matches("a")) return `a(${inside} -> ${node.getAttribute("href")})`;
   if (node.matches("div, figure, pre, math")) return inside;
   if (node.matches("mrow")) return node.classList[0] ? `${node.classList[0]}(${inside})` : inside;
-  return `${node.localName}${node.getAttribute("value") ?? ""}(${inside})`;
+  return `${node.localName}${parseInt(node.style.listStyleType.slice(1)) || ""}(${inside})`;
 }
 """
 
@@ -666,6 +667,14 @@ def test_each_moment_of_a_stream_looks_like_its_text_drawn_at_once(bench):
         });
     })"""
     assert bench.evaluate(differences, [*MARKDOWN, *PLAIN]) == []
+
+
+def test_random_text_raises_no_error_and_looks_the_same_however_it_is_cut(bench):
+    words = re.findall(r"\\[a-z]+|\$\$|`+|\\?.|\n", " ".join([*MARKDOWN, *MATHS])) + HOSTILE + HOSTILE_TEX
+    draw = random.Random(1)
+    texts = ["".join(draw.choices(words, k=40)) for _ in range(200)]
+    texts += ["\\[" + text.replace("\n", " ") + "\\]" for text in texts]
+    assert bench.evaluate("texts => texts.filter(t => render(t, 3).innerHTML !== render(t).innerHTML)", texts) == []
 
 
 @pytest.mark.parametrize("start, piece", [("", "a *b*\n"), ("", "- a\n"), ("```\n", "a\n"), ("a|b\n-|-\n", "c|d\n")])
