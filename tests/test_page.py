@@ -564,6 +564,7 @@ MARKDOWN = {
     "> a\n> > b\n> - c\n\nd": "blockquote(p(a)blockquote(p(b))ul(li(p(c))))p(d)",
     "````md\n```\n# a\n\n```\n````\nb": "code(```\n# a\n\n```)p(b)",
     "1. a\n   ```c\n   b\n     c\nd\n   ```\n2. e": "ol(li1(p(a)code(b\n  c\nd))li2(p(e)))",
+    "a|b\n-|-c": "p(a|b/-|-c)",  # a table until its last letter
     "```\nnever closed": "code(never closed)",
     "x\n| a | b |\n|:-|-:|\n| *c* | d\\|e |\ny": "p(x)table(tr(th(a)th(b))tr(td(em(c))td(d|e)))p(y)",
     "a | b\n-|-\n$|x|$ | `c|d`": "table(tr(th(a)th(b))tr(td(maths(| x |))td(code(c|d))))",
