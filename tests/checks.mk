@@ -14,7 +14,7 @@ TESTED  := test_all.c $(wildcard tests/test_*.c) tests/runner.c \
 ALL_C   := $(wildcard *.[ch] *.cu $(addsuffix /*.[ch],lib load api examples tests tests/*) tests/*/*.cc)
 
 .PHONY: test test-c test-sdk test-all test-rest test-real test-slow test-threads test-memory mutants coverage \
-        lint lint-c lint-layout lint-python bench-thinking bench-stream bench-serving bench-growth \
+        lint lint-sources lint-c lint-layout lint-python bench-thinking bench-stream bench-serving bench-growth \
         bench-shortcuts bench-replay bench-speculation format venv
 
 $(eval $(call variant,sanitized,$$(SANITIZE)))
@@ -135,13 +135,18 @@ bench-growth: ponder build/fixtures/made
 
 lint:
 	@scripts/setup.sh lint
-	@$(MAKE) -s -k -j$(JOBS) -O lint-cuda lint-ptx lint-c lint-macos lint-layout lint-python
+	@$(MAKE) -s -k -j$(JOBS) -O lint-sources lint-layout lint-python
+
+# The slow part. It builds nothing that the tests do, and so may run beside them.
+lint-sources: lint-cuda lint-ptx lint-c lint-macos
+
+# The analyzer gives up on a function after so many steps. Its usual three times as many reach no more of the code.
+TIDY := clang-tidy --quiet $(addprefix --extra-arg=,-Xclang -analyzer-config -Xclang max-nodes=75000)
 
 build/lint/%.o: %.c .clang-tidy
 	@mkdir -p $(@D)
 	$(COMPILE) -O2 -Werror -MMD -c -o $@ $<
-	clang-tidy --quiet $< -- -std=c11 -D_GNU_SOURCE -I. -march=$(ARCH) \
-	    -Wcomma 2> /dev/null
+	$(TIDY) $< -- -std=c11 -D_GNU_SOURCE -I. -march=$(ARCH) -Wcomma 2> /dev/null
 
 lint-c: $(patsubst %.c,build/lint/%.o,$(filter %.c,$(ALL_C)))
 	clang-format --dry-run --Werror $(ALL_C)

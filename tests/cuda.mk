@@ -69,12 +69,12 @@ test-cuda: test-spills gpu-kit emulated gpu-check-emulated
 build/lint/%.o: %.cu $(CUDA_SOURCE) tests/cuda/emulator.h .clang-tidy
 	@mkdir -p $(@D)
 	$(CXX) $(EMULATOR_FLAGS) $(AS_EMULATED) -Werror -c -o $@ $<
-	clang-tidy --quiet $< -- $(EMULATOR_FLAGS) $(AS_EMULATED) -Wcomma 2> /dev/null
+	$(TIDY) $< -- $(EMULATOR_FLAGS) $(AS_EMULATED) -Wcomma 2> /dev/null
 
 build/lint/%.o: %.cc tests/cuda/emulator.h .clang-tidy
 	@mkdir -p $(@D)
 	$(CXX) $(EMULATOR_FLAGS) -Werror -c -o $@ $<
-	clang-tidy --quiet $< -- $(EMULATOR_FLAGS) -Wcomma 2> /dev/null
+	$(TIDY) $< -- $(EMULATOR_FLAGS) -Wcomma 2> /dev/null
 
 lint-cuda: build/lint/cuda.o $(patsubst %,build/lint/tests/cuda/%.o,emulator test_inside measure)
 	clang-format --dry-run --Werror tests/cuda/*.cu
