@@ -144,7 +144,7 @@ endif
 # Public structs may grow, and callers allocate them. So the shared library's name holds the whole version.
 
 NAME_OF_CALL := s/^PUBLIC [^(]*[ *]\([a-z_]*\)(.*/\1/p
-PUBLIC_CALLS := error_set $(shell sed -n '$(NAME_OF_CALL)' ponder.h $(wildcard api/trace.h))
+PUBLIC_CALLS := error_set $(shell sed -n '$(NAME_OF_CALL)' ponder.h)
 PUBLIC_PARTS  = $(foreach name,$(PUBLIC_CALLS),-u $(if $(MACOS),_)$(name)) build/parts.a
 
 ifeq ($(MACOS),)
@@ -190,7 +190,7 @@ run:
 	@scripts/setup.sh build
 	@$(MAKE) -s -j$(JOBS) ponder
 	@model='$(or $(MODEL),$(DEFAULT_MODEL))'; \
-	if [ -z '$(MODEL)' ] && ! ./ponder run "$$model" Hello --max-tokens 1 --device cpu > /dev/null; then \
+	if [ -z '$(MODEL)' ] && ! ./ponder run "$$model" Hello --max-tokens 1 --device cpu < /dev/null > /dev/null; then \
 	    echo "make run: $$model cannot be used, for the reason above. Taking $(FALLBACK_MODEL)" >&2; \
 	    model=$(FALLBACK_MODEL); \
 	fi; \

@@ -9,7 +9,7 @@
  *   3. Requests   what to generate
  *   4. Events     what comes back
  *   5. The engine
- *   6. Sessions   the forward pass alone, for a loop of one's own
+ *   6. Sessions   the forward pass alone, for a loop of one's own; and traces of it
  *   7. Chat       messages and tools -> a thought, an answer and calls
  *
  * Every call here keeps working in every later release. The structs may gain fields, for which zero will
@@ -237,6 +237,23 @@ PUBLIC const float *session_forward(Session *s, const int *ids, int count, Error
 PUBLIC bool session_is_end(const Session *s, int id);  // one of the model's EOS ids
 PUBLIC void session_clear(Session *s);                 // the text is empty again
 PUBLIC void session_close(Session *s);
+
+typedef struct Trace Trace;  // what happened inside a model as it read one text
+
+typedef struct {
+    const char *name;   // input_ids, logits, hidden_states.N, attentions.N...: see docs/experiments.md
+    const char *dtype;  // "F32" or "I64", as safetensors spells them
+    int n_dimensions;
+    int64_t shape[4];
+    const void *data;  // row-major
+} TraceTensor;
+
+// Runs the ids, which replace the session's text. The trace may outlive the session. A session on a GPU is
+// refused, and so is a trace that would not fit in memory.
+PUBLIC Trace *session_trace(Session *s, const int *ids, int count, Error *error);
+PUBLIC int trace_count(const Trace *t);
+PUBLIC const TraceTensor *trace_tensor(const Trace *t, int i);  // NULL past the last
+PUBLIC void trace_close(Trace *t);
 
 // ---- 7. Chat ----------------------------------------------------------------
 

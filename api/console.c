@@ -42,6 +42,21 @@ void put_unix_lines(Text *out, Slice text) {
     }
 }
 
+// How a file was saved is no part of a message. A raw prompt, though, is continued from its very last byte.
+bool read_piped_text(Text *out, bool is_raw, Error *error) {
+    Text input = {0};
+    bool ok = read_stdin(&input, error) && check_utf8(text_slice(&input), "standard input", error);
+    Slice text = without_byte_order_mark(text_slice(&input));
+    if (is_raw) {
+        text_add(out, text.data, text.length);
+    } else {
+        put_unix_lines(out, text);
+        while (out->length && out->data[out->length - 1] == '\n') text_truncate(out, out->length - 1);
+    }
+    text_free(&input);
+    return ok;
+}
+
 bool terminal_knows_escapes(void) { return strcmp(environment_or("TERM", ""), "dumb") != 0; }
 
 // A terminal obeys control characters, and a model may write any. So they are shown, not sent.

@@ -521,7 +521,7 @@ static bool read_operand(Settings *s, int command, const char *argument, Error *
         s->model = argument;
     } else if (command == COMPLETIONS && !s->shell) {
         s->shell = argument;
-    } else if (command == RUN && !strcmp(argument, "-")) {
+    } else if (command & (RUN | TRACE) && !strcmp(argument, "-")) {
         s->wants_stdin = true;
     } else if (command & (RUN | TRACE) && !s->prompt) {
         s->prompt = argument;

@@ -11,8 +11,7 @@
 // ---- 1. The prompt ----------------------------------------------------------
 // Beside a prompt, standard input may be meant for the model: cat notes | ponder run MODEL "Sum up". But it
 // may also be merely inherited, from a program that will never write to it or from a loop that is reading it.
-// A
-// "-" among the arguments settles that. Without one we must guess, and say so when we leave any input unread.
+// The argument "-" settles that. Without it we must guess, and say so when we leave any input unread.
 
 enum { NOTICE_SECONDS = 3, PATIENCE_SECONDS = 10 };
 
@@ -54,21 +53,6 @@ static bool should_read_stdin(const Settings *s) {
     if (fstat(STDIN_FILENO, &input) != 0) return false;
     if (S_ISREG(input.st_mode)) return is_file_for_us(input.st_size);
     return (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)) && wait_for_pipe();
-}
-
-// How a file was saved is no part of a message. A raw prompt, though, is continued from its very last byte.
-static bool read_piped_text(Text *out, bool is_raw, Error *error) {
-    Text input = {0};
-    bool ok = read_stdin(&input, error) && check_utf8(text_slice(&input), "standard input", error);
-    Slice text = without_byte_order_mark(text_slice(&input));
-    if (is_raw) {
-        text_add(out, text.data, text.length);
-    } else {
-        put_unix_lines(out, text);
-        while (out->length && out->data[out->length - 1] == '\n') text_truncate(out, out->length - 1);
-    }
-    text_free(&input);
-    return ok;
 }
 
 // The question comes after the text that it is about, where a model heeds it best.

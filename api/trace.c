@@ -8,7 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "api/commands.h"
+#include "api/terminal.h"
 #include "api/trace_parts.h"
 #include "load/gguf.h"
 
@@ -51,16 +51,11 @@ static bool compare_files(const Settings *s, Error *error) {
 
 // It may be left empty.
 static bool read_prompt(Text *prompt, const Settings *s, Error *error) {
-    bool is_piped = s->prompt ? !strcmp(s->prompt, "-") : !isatty(STDIN_FILENO);
-    if (!is_piped) {
-        text_put(prompt, s->prompt ? s->prompt : "");
-    } else if (!read_stdin(prompt, error)) {
-        return false;
-    }
+    if (s->prompt && s->wants_stdin) return fail(error, "give a prompt or -, but not both");
+    if (s->wants_stdin || (!s->prompt && !isatty(STDIN_FILENO)))
+        return read_piped_text(prompt, !s->as_chat, error);
 
-    // The line ending that a pipe brings is no part of a message.
-    if (is_piped && s->as_chat)
-        while (prompt->length > 1 && strchr("\r\n", prompt->data[prompt->length - 1])) prompt->length--;
+    text_put(prompt, s->prompt ? s->prompt : "");
     return check_utf8(text_slice(prompt), "the prompt", error);
 }
 
@@ -72,20 +67,13 @@ static bool borrow_ids(Tokens *ids, const Settings *s, const Tensors *other, Err
     return fail(error, "there is no prompt, and %s cannot give one: %s", s->against, error->message);
 }
 
-static void add_message(cJSON *messages, const char *role, Slice content) {
-    cJSON *message = json_add_object(messages);
-    json_set(message, "role", cJSON_CreateString(role));
-    json_set(message, "content", json_from_bytes(content));
-}
-
 static bool encode_as_chat(Tokens *ids, const Settings *s, const Session *session, Slice prompt,
                            Error *error) {
     Chat *chat = chat_open(session->checkpoint, s->chat_template, s->variables, error);
     if (!chat) return false;
 
-    cJSON *messages = cJSON_CreateArray();
-    if (s->system) add_message(messages, "system", slice_of(s->system));
-    add_message(messages, "user", prompt);
+    cJSON *messages = first_messages(s);
+    cJSON_AddItemToArray(messages, new_message("user", prompt));
 
     Conversation conversation = {.messages = messages, .effort = EFFORT_UNSAID, .generation_prompt = true};
     Problem problem = {0};

@@ -11,7 +11,6 @@
 #define PONDER_TRACE_PARTS_H
 
 #include "api/session.h"
-#include "api/trace.h"
 #include "load/model.h"
 
 // ---- Recording. N is the number of tokens, L that of layers, and core.h has the other letters ----

@@ -451,7 +451,7 @@ def test_the_bindings_structs_and_enums_are_the_headers(ponder, tmp_path):
     for prefix, names in (enums | {"EVENT": "EVENT_KINDS", "FINISH": "FINISHES"}).items():
         checks += [f"{prefix}_{name.upper()} == {i}" for i, name in enumerate(getattr(ponder._c, names))]
 
-    source = '#include "api/trace.h"\n' + "".join(f'_Static_assert({check}, "{check}");\n' for check in checks)
+    source = '#include "ponder.h"\n' + "".join(f'_Static_assert({check}, "{check}");\n' for check in checks)
     (tmp_path / "layout.c").write_text(source)
     subprocess.run(["cc", "-fsyntax-only", f"-I{ROOT}", tmp_path / "layout.c"], check=True)
     assert len(checks) > 150
