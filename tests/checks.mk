@@ -4,7 +4,7 @@ PYTHON   := .venv/bin/python
 # A sanitizer's report needs only lines, which -g1 gives. To track variables too takes half as long again.
 SANITIZE := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
 # Each core takes whole files, so that a file's tests share its fixtures and keep their order.
-PYTEST_ON_ALL_CORES = $(PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile
+PYTEST_ON_ALL_CORES = $(PYTHON) -m pytest --numprocesses $(JOBS) --maxprocesses 4 --dist loadfile --max-worker-restart 0
 THINKING_MODEL := HuggingFaceTB/SmolLM3-3B
 
 # A test may include the file that it tests, to reach its static functions.
