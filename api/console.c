@@ -1,10 +1,18 @@
-/* console.c: see console.h. */
+/* console.c: see console.h.
+ *
+ *   1. Input
+ *   2. Input that may not be meant
+ *   3. Output */
 #include "api/console.h"
 
 #include <errno.h>
+#include <poll.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "lib/unicode.h"
+
+// ---- 1. Input ---------------------------------------------------------------
 
 enum { MAX_INPUT = 1 << 30 };
 
@@ -57,7 +65,58 @@ bool read_piped_text(Text *out, bool is_raw, Error *error) {
     return ok;
 }
 
+// ---- 2. Input that may not be meant -----------------------------------------
+// Beside a prompt, standard input may be meant for the model: cat notes | ponder run MODEL "Sum up". But it
+// may also be merely inherited, from a program that will never write to it or from a loop that is reading it.
+// The argument "-" settles that. Without it we must guess, and say so when we leave any input unread.
+
+enum { NOTICE_SECONDS = 3, PATIENCE_SECONDS = 10 };
+
+static bool input_comes_within(int seconds) {
+    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 1000 * seconds) != 0;
+}
+
+// The writer may be slow, as another model is. So where a person watches, who can end the wait, it has no
+// limit.
+static bool wait_for_pipe(void) {
+    if (isatty(STDERR_FILENO)) {
+        if (!input_comes_within(NOTICE_SECONDS))
+            fputs("ponder: waiting for piped text. If none is meant, add < /dev/null\n", stderr);
+        return true;
+    }
+
+    if (input_comes_within(PATIENCE_SECONDS)) return true;
+    fprintf(stderr,
+            "ponder: warning: no text came on standard input in %d seconds, so it is left unread. "
+            "Add - to wait for it, or < /dev/null not to\n",
+            PATIENCE_SECONDS);
+    return false;
+}
+
+// As in: while read question; do ponder run MODEL "$question"; done < questions
+static bool is_file_for_us(off_t size) {
+    off_t place = lseek(STDIN_FILENO, 0, SEEK_CUR);
+    if (place > 0 && place < size)
+        fputs("ponder: warning: standard input is a file that is partly read, so it is left unread. "
+              "Add - to read the rest, or < /dev/null not to\n",
+              stderr);
+    return place <= 0;
+}
+
+bool stdin_seems_meant(void) {
+    struct stat input;
+    if (fstat(STDIN_FILENO, &input) != 0) return false;
+    if (S_ISREG(input.st_mode)) return is_file_for_us(input.st_size);
+    return (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)) && wait_for_pipe();
+}
+
+// ---- 3. Output --------------------------------------------------------------
+
 bool terminal_knows_escapes(void) { return strcmp(environment_or("TERM", ""), "dumb") != 0; }
+
+bool takes_colour(FILE *file) {
+    return isatty(fileno(file)) && terminal_knows_escapes() && !environment_or("NO_COLOR", NULL);
+}
 
 // A terminal obeys control characters, and a model may write any. So they are shown, not sent.
 static void show_harmlessly(FILE *file, Slice text) {
@@ -85,7 +144,7 @@ static void show_harmlessly(FILE *file, Slice text) {
 void console_show(FILE *file, Slice text, bool dim) {
     if (!isatty(fileno(file))) {
         fwrite(text.data, 1, text.length, file);
-    } else if (dim && terminal_knows_escapes() && !environment_or("NO_COLOR", NULL)) {
+    } else if (dim && takes_colour(file)) {
         fputs("\033[2m", file);
         show_harmlessly(file, text);
         fputs("\033[0m", file);

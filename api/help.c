@@ -71,7 +71,7 @@ static const Definition variables[] = {
      "the file for the lines typed in chats (~/.local/state/ponder/history); empty for none"},
     {"HF_TOKEN", "a Hugging Face token, for gated and private models"},
     {"HF_ENDPOINT", "a mirror of the Hugging Face hub"},
-    {"NO_COLOR", "if it is set, thoughts are not dimmed"},
+    {"NO_COLOR", "if it is set, thoughts are not dimmed and the lens has no colour"},
     {0},
 };
 

@@ -2,64 +2,18 @@
  *
  *   1. The prompt   from the command line, standard input, or both
  *   2. The reply */
-#include <poll.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/terminal.h"
 
 // ---- 1. The prompt ----------------------------------------------------------
-// Beside a prompt, standard input may be meant for the model: cat notes | ponder run MODEL "Sum up". But it
-// may also be merely inherited, from a program that will never write to it or from a loop that is reading it.
-// The argument "-" settles that. Without it we must guess, and say so when we leave any input unread.
-
-enum { NOTICE_SECONDS = 3, PATIENCE_SECONDS = 10 };
-
-static bool input_comes_within(int seconds) {
-    return poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 1000 * seconds) != 0;
-}
-
-// The writer may be slow, as another model is. So where a person watches, who can end the wait, it has no
-// limit.
-static bool wait_for_pipe(void) {
-    if (isatty(STDERR_FILENO)) {
-        if (!input_comes_within(NOTICE_SECONDS))
-            fputs("ponder: waiting for piped text. If none is meant, add < /dev/null\n", stderr);
-        return true;
-    }
-
-    if (input_comes_within(PATIENCE_SECONDS)) return true;
-    fprintf(stderr,
-            "ponder: warning: no text came on standard input in %d seconds, so the prompt goes alone. "
-            "Add - to wait for it, or < /dev/null not to\n",
-            PATIENCE_SECONDS);
-    return false;
-}
-
-// As in: while read question; do ponder run MODEL "$question"; done < questions
-static bool is_file_for_us(off_t size) {
-    off_t place = lseek(STDIN_FILENO, 0, SEEK_CUR);
-    if (place > 0 && place < size)
-        fputs("ponder: warning: standard input is a file that is partly read, so the prompt goes alone. "
-              "Add - to read the rest, or < /dev/null not to\n",
-              stderr);
-    return place <= 0;
-}
-
-static bool should_read_stdin(const Settings *s) {
-    if (s->wants_stdin || !s->prompt) return true;
-
-    struct stat input;
-    if (fstat(STDIN_FILENO, &input) != 0) return false;
-    if (S_ISREG(input.st_mode)) return is_file_for_us(input.st_size);
-    return (S_ISFIFO(input.st_mode) || S_ISSOCK(input.st_mode)) && wait_for_pipe();
-}
 
 // The question comes after the text that it is about, where a model heeds it best.
 static bool read_prompt(Text *prompt, const Settings *s, Error *error) {
     const char *question = s->prompt ? s->prompt : "";
     if (!check_utf8(slice_of(question), "the prompt", error)) return false;
-    if (should_read_stdin(s) && !read_piped_text(prompt, s->raw, error)) return false;
+    bool is_piped = s->wants_stdin || !s->prompt || stdin_seems_meant();
+    if (is_piped && !read_piped_text(prompt, s->raw, error)) return false;
 
     if (prompt->length && *question && !s->raw) text_put(prompt, "\n\n");
     text_put(prompt, question);

@@ -7,21 +7,18 @@
  *
  *   1. Saving
  *   2. Loading */
-#include <errno.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/terminal.h"
+#include "lib/digest.h"
+#include "load/disk.h"
 
 #define CHAT_FORMAT "ponder-chat"
 enum { CHAT_VERSION = 1 };
 
-static uint64_t hash_text(const Text *text) {
-    uint64_t hash = 1;
-    for (size_t i = 0; i < text->length; i++) hash = scramble(hash ^ (uint8_t)text->data[i]);
-    return hash;
-}
+static uint64_t hash_text(const Text *text) { return checksum(text->data, text->length); }
 
 // ---- 1. Saving --------------------------------------------------------------
 
@@ -65,7 +62,7 @@ static bool replace_file(const char *path, const Text *text, mode_t mode, Error 
     if (descriptor >= 0) fchmod(descriptor, mode);
 
     bool ok = descriptor >= 0 && write_and_close(descriptor, text) && rename(draft.data, path) == 0;
-    if (!ok) error_set(error, "cannot write %s: %s", path, strerror(errno));
+    if (!ok) disk_cannot_write(path, error);
     if (!ok && descriptor >= 0) unlink(draft.data);
     text_free(&draft);
     return ok;
@@ -82,7 +79,7 @@ bool chat_file_save(ChatFile *file, const Path *path, const cJSON *messages, con
             return fail(error, "%s holds something else. Give another name, or replace it with /save!",
                         path->text);
         if (access(path->text, W_OK) != 0 || !realpath(path->text, target.text))
-            return fail(error, "cannot write %s: %s", path->text, strerror(errno));
+            return disk_cannot_write(path->text, error);
     }
 
     Text text = {0};

@@ -4,15 +4,14 @@
 
 #include <stdlib.h>
 
-// What serves many replies means nothing for one text.
-static bool check_options(const Options *o, Error *error) {
-    if (o->prefix_cache_dir) return fail(error, "a session has no prefix cache to keep in prefix_cache_dir");
-    return true;
-}
-
 Session *session_open(const char *model, const Options *options, Error *error) {
     Options o = options ? *options : (Options){0};
-    if (!check_options(&o, error)) return NULL;
+    if (o.prefix_cache_dir) {
+        error_set(error, "a session has no prefix cache to keep in prefix_cache_dir");
+        return NULL;
+    }
+
+    // What serves many replies means nothing for one text.
     o.max_num_seqs = 1;
     o.speculate = SPECULATE_NONE;
 

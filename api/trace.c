@@ -10,6 +10,7 @@
 
 #include "api/terminal.h"
 #include "api/trace_parts.h"
+#include "load/disk.h"
 #include "load/gguf.h"
 
 static bool has_chat_flags(const Settings *s) { return s->system || s->chat_template || s->variables->child; }
@@ -19,8 +20,7 @@ static bool has_chat_flags(const Settings *s) { return s->system || s->chat_temp
 // The only model that is one file is a GGUF.
 static bool names_a_trace(const char *model) {
     if (folder_exists(model) || is_gguf_name(model)) return false;
-    const char *ending = strrchr(model, '.');
-    return file_exists(model) || (ending && !strcmp(ending, ".safetensors"));
+    return file_exists(model) || name_ends_with(model, ".safetensors");
 }
 
 static bool has_model_flags(const Options *o) {
@@ -49,11 +49,16 @@ static bool compare_files(const Settings *s, Error *error) {
 
 // ---- 2. The tokens ----------------------------------------------------------
 
+static bool is_prompt_piped(const Settings *s) {
+    if (s->wants_stdin) return true;
+    if (s->prompt || isatty(STDIN_FILENO)) return false;
+    return !s->against || stdin_seems_meant();  // the other trace can give the tokens
+}
+
 // It may be left empty.
 static bool read_prompt(Text *prompt, const Settings *s, Error *error) {
     if (s->prompt && s->wants_stdin) return fail(error, "give a prompt or -, but not both");
-    if (s->wants_stdin || (!s->prompt && !isatty(STDIN_FILENO)))
-        return read_piped_text(prompt, !s->as_chat, error);
+    if (is_prompt_piped(s)) return read_piped_text(prompt, !s->as_chat, error);
 
     text_put(prompt, s->prompt ? s->prompt : "");
     return check_utf8(text_slice(prompt), "the prompt", error);

@@ -1,11 +1,11 @@
 /* trace_file.c: a trace as a safetensors file. load/safetensors.c explains the format, and reads it. */
-#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/trace_parts.h"
+#include "load/disk.h"
 
 #define TRACE_VERSION "1"
 
@@ -70,7 +70,7 @@ static bool write_and_close(FILE *file, const Trace *t) {
 
 // The file gets its name only when it is whole, so a failure leaves any older one as it was.
 static FILE *open_partial(Text *name, const char *path) {
-    text_printf(name, "%s.%ld.partial", path, (long)getpid());
+    text_printf(name, "%s.%ld" DRAFT_ENDING, path, (long)getpid());
     return fopen(name->data, "wbx");
 }
 
@@ -85,7 +85,7 @@ bool trace_check_output(const char *path, Error *error) {
         fclose(file);
         unlink(partial.data);
     } else {
-        error_set(error, "cannot write %s: %s", path, strerror(errno));
+        disk_cannot_write(path, error);
     }
     text_free(&partial);
     return file != NULL;
@@ -96,7 +96,7 @@ bool trace_write(const Trace *t, const char *path, Error *error) {
     FILE *file = open_partial(&partial, path);
     bool ok = file && write_and_close(file, t) && rename(partial.data, path) == 0;
     if (!ok) {
-        error_set(error, "cannot write %s: %s", path, strerror(errno));
+        disk_cannot_write(path, error);
         unlink(partial.data);
     }
     text_free(&partial);

@@ -4,8 +4,8 @@
  * depth. Early layers give little sense, and then the answer takes shape. The last row is the model's own. */
 #include <stdio.h>
 #include <stdlib.h>
-#include <unistd.h>
 
+#include "api/console.h"
 #include "api/trace_parts.h"
 #include "lib/progress.h"
 #include "load/plain.h"
@@ -77,7 +77,7 @@ static void print_cell(Candidate guess, const Tokenizer *tokenizer, bool in_colo
 
 static void print_table(const Trace *t, const Tokenizer *tokenizer, const Candidate *guesses, int first,
                         int end) {
-    bool in_colour = isatty(STDOUT_FILENO) && !getenv("NO_COLOR");
+    bool in_colour = takes_colour(stdout);
 
     printf("\n%-*s", LABEL_COLUMNS, "layer");
     for (int p = first; p < end; p++) {

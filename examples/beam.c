@@ -43,6 +43,10 @@ static void lengthen(Beam *beams, int n_beams, int length, Engine *engine) {
     static Beam longer[WIDTH * WIDTH];
     const Event *event;
     while ((event = job_next(job))) {
+        if (event->kind == EVENT_FINISH && event->finish == FINISH_ERROR) {
+            error_set(&error, "%.*s", (int)event->text.length, event->text.data);
+            give_up();
+        }
         for (int i = 0; event->kind == EVENT_TOKEN && i < WIDTH; i++) {
             Beam *beam = &longer[event->choice * WIDTH + i];
             *beam = beams[event->choice];

@@ -42,8 +42,9 @@ static void count_votes(const Vote *votes) {
     for (int i = 0; i < N; i++) {
         int count = 0;
         for (int j = 0; j < N; j++) count += votes[i].length && !strcmp(votes[i].digits, votes[j].digits);
-        if (count > most) winner = votes[i].digits;
-        if (count > most) most = count;
+        if (count <= most) continue;
+        winner = votes[i].digits;
+        most = count;
     }
     printf("%s, by %d of %d\n", winner, most, N);
 }

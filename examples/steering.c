@@ -29,11 +29,22 @@ static void add_up(void *context, const Residual *at) {
     total->n_tokens++;
 }
 
+// The text lasts until the next call. Some editors begin a file with a byte order mark, which is left out.
+static char *read_file(const char *path) {
+    static char text[1 << 20];
+    FILE *file = fopen(path, "r");
+    size_t length = file ? fread(text, 1, sizeof text - 1, file) : 0;
+    text[length] = 0;
+
+    error_set(&error, "%s cannot be read, or is not UTF-8 text of under 1 MiB", path);
+    if (!file || !feof(file) || strlen(text) < length) give_up();
+    fclose(file);
+    return strncmp(text, "\xef\xbb\xbf", 3) ? text : text + 3;
+}
+
 static Total read_prompts(Engine *engine, const char *path, int depth) {
     Total total = {.depth = depth, .sum = calloc(engine_shape(engine).hidden_size, sizeof(float))};
-    FILE *file = fopen(path, "r");
-    char line[4096];
-    while (file && fscanf(file, " %4095[^\r\n]", line) == 1) {
+    for (char *line = strtok(read_file(path), "\r\n"); line; line = strtok(NULL, "\r\n")) {
         Tokens prompt = {0};
         if (!tokenizer_encode(&prompt, engine_tokenizer(engine), slice_of(line), true, &error)) give_up();
 
@@ -50,8 +61,7 @@ static Total read_prompts(Engine *engine, const char *path, int depth) {
     }
 
     error_set(&error, "%s has no prompts, or the model has no depth %d", path, depth);
-    if (!file || !total.n_tokens) give_up();
-    fclose(file);
+    if (!total.n_tokens) give_up();
     return total;
 }
 

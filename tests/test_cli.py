@@ -209,10 +209,12 @@ def test_run_leaves_a_loop_its_file(models, tmp_path):
     (tmp_path / "questions").write_text(script("one") + "\n" + script("two") + "\n")
     loop = 'while read -r question; do "$0" run "$1" "$question" --stop $; done < questions'
     done = subprocess.run(["sh", "-c", loop, PONDER, models / "mimic"], cwd=tmp_path, capture_output=True, text=True)
-    assert done.stdout == "one\ntwo\n" and done.stderr.count("partly read, so the prompt goes alone") == 1
+    assert done.stdout == "one\ntwo\n" and done.stderr.count("partly read, so it is left unread") == 1
 
 
-def test_a_silent_pipe_is_given_up_unless_it_was_asked_for_or_a_person_watches(models):
+def test_a_silent_pipe_is_given_up_unless_it_was_asked_for_or_a_person_watches(models, tmp_path):
+    trace = tmp_path / "trace.safetensors"
+    ponder("trace", models / "qwen3", "Two", "--output", trace)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with (
         subprocess.Popen(summing_up(models, "-"), **pipes) as asked,
@@ -220,9 +222,11 @@ def test_a_silent_pipe_is_given_up_unless_it_was_asked_for_or_a_person_watches(m
         subprocess.Popen(
             [PONDER, "run", models / "mimic", script("alone"), "--stop=$"], stderr=subprocess.PIPE, **pipes
         ) as inherited,
+        subprocess.Popen([PONDER, "trace", models / "qwen3", "--against", trace], **pipes) as comparing,
     ):
         watched.until("waiting for piped text")
-        assert inherited.stdout.read() == b"alone\n" and b"the prompt goes alone" in inherited.stderr.read()
+        assert inherited.stdout.read() == b"alone\n" and b"it is left unread" in inherited.stderr.read()
+        assert comparing.wait(60) == 0 and b"The traces agree" in comparing.stdout.read()
         for process in (asked, watched.process):
             assert process.communicate(NOTES.encode())[0].startswith(b"the notes")
 

@@ -6,7 +6,7 @@ import subprocess
 import numpy as np
 import pytest
 import tokenizers
-from checkpoints import BF16, CASES, DATA, LAG, tokenizer_file, write_safetensors
+from checkpoints import BF16, CASES, DATA, LAG, POISON, tokenizer_file, write_safetensors
 from experiments import BEAM_PROMPT, SCALE, STEERED, steering_vectors
 from paths import PONDER, ROOT, SHARED, needs_shared
 from serving import Server
@@ -157,6 +157,10 @@ def test_beam_search_finds_the_beams_of_transformers(example, models):
     check_beams(example("beam"), models / "qwen3", RECORDED["seeded_beams"])
 
 
+def test_beam_search_says_when_the_model_fails(example, models):
+    assert "NaN" in run(example("beam"), models / "mimic", chr(POISON), status=1)
+
+
 @needs_shared
 def test_beam_search_finds_them_on_a_golden_checkpoint(example):
     check_beams(example("beam"), SHARED / "golden" / "qwen3", RECORDED["golden_beams"])
@@ -169,3 +173,13 @@ def test_a_steering_vector_is_the_difference_of_the_means_in_transformers(exampl
 
     (tmp_path / "glad.safetensors").write_bytes(written)
     run(PONDER, "run", models / "qwen3", "hi", "--max-tokens", 1, "--steer", tmp_path / "glad.safetensors")
+
+
+def test_prompts_give_the_same_vector_however_their_file_was_saved(example, models, tmp_path):
+    program, glad, sad = example("steering"), ROOT / "examples" / "glad.txt", ROOT / "examples" / "sad.txt"
+    other = tmp_path / "glad.txt"
+    other.write_text(glad.read_text(), encoding="utf-8-sig", newline="\r\n")
+    assert run(program, models / "qwen3", other, sad, 1) == run(program, models / "qwen3", glad, sad, 1)
+
+    other.write_text(glad.read_text(), encoding="utf-16-le")
+    assert "not UTF-8" in run(program, models / "qwen3", other, sad, 1, status=1)

@@ -15,6 +15,7 @@ from checkpoints import BF16, CASES, DATA, POISON, TOKEN_IDS, VOCAB, stored_and_
 from paths import PONDER
 from safetensors.numpy import load_file
 from trace_samples import sample
+from write_gguf import convert, write_file
 
 EXPECTED = json.loads((DATA / "trace.json").read_text())
 NAMES = [name for name in EXPECTED if name in CASES]
@@ -80,6 +81,12 @@ def test_the_plain_loops_can_be_traced(models, tmp_path, name):
 @pytest.mark.parametrize(("quantization", "tolerance"), [("int8", 0.05), ("fp8", 0.2)])
 def test_quantized_weights_can_be_traced(models, tmp_path, quantization, tolerance):
     assert_as_transformers(recorded_ids(models / "qwen3", tmp_path, "-q", quantization), "qwen3", tolerance)
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen3_5_moe"])
+def test_a_gguf_can_be_traced(models, tmp_path, name):
+    model = write_file(tmp_path / "model.gguf", *convert(models / name))
+    assert_as_transformers(recorded_ids(model, tmp_path), name)
 
 
 def test_a_hybrid_says_whose_its_maps_are(models, tmp_path):
@@ -164,10 +171,9 @@ def test_a_pipe_gets_80_columns_with_no_control_character(models, name):
     assert all(spelt in text for spelt in [r"\x1b", r"\t", r"\xf0\x9f\xa6", r"\n\n", "<|endofte…"])
 
 
-@pytest.mark.parametrize("no_colour", [False, True])
-def test_a_terminal_gets_colour_unless_it_asks_for_none(models, no_colour):
-    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"}
-    environment |= {"NO_COLOR": "1"} if no_colour else {}
+@pytest.mark.parametrize(("term", "no_color", "n_cells"), [("xterm", "", 3), ("xterm", "1", 0), ("dumb", "", 0)])
+def test_a_terminal_gets_colour_unless_it_asks_for_none(models, term, no_color, n_cells):
+    environment = os.environ | {"TERM": term, "NO_COLOR": no_color}
     ours, theirs = pty.openpty()
     command = [PONDER, "trace", models / "qwen3", "a", "--lens", "--threads", "1"]
     with subprocess.Popen(command, stdout=theirs, env=environment):
@@ -176,7 +182,7 @@ def test_a_terminal_gets_colour_unless_it_asks_for_none(models, no_colour):
             text += os.read(ours, 4096)
     os.close(ours)
     os.close(theirs)
-    assert text.count(b"\x1b[38;5;16;48;5;") == text.count(b"\x1b[0m") == (0 if no_colour else 3)
+    assert text.count(b"\x1b[38;5;16;48;5;") == text.count(b"\x1b[0m") == n_cells
 
 
 def test_nan_is_shown_as_such(models):
