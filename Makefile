@@ -39,6 +39,7 @@ FALLBACK_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 SOURCES := $(filter-out main.c test_all.c,$(wildcard *.c load/*.c api/*.c lib/*.c))
 OBJECTS := $(SOURCES:%.c=build/release/%.o)
+PAGE    := $(wildcard api/page*.html api/page*.css api/page*.js)
 .PHONY: run library missing-headers install dist clean FORCE
 .DEFAULT_GOAL := ponder
 .DELETE_ON_ERROR:
@@ -91,7 +92,7 @@ define variant
 build/$(1)/%.o: %.c build/choice
 	@mkdir -p $$(@D)
 	$$(COMPILE) $(2) -MMD -c -o $$@ $$<
-build/$(1)/api/page.o: api/page.html
+build/$(1)/api/page.o: $(PAGE)
 build/$(1)/ponder: $(SOURCES:%.c=build/$(1)/%.o) build/$(1)/main.o
 	$$(CC) $(2) $$(LDFLAGS) -o $$@ $$^ $$(LIBS)
 endef

@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "api/mailbox.h"
+#include "lib/threads.h"
 #include "load/checkpoint.h"
 
 struct Engine {
@@ -83,7 +84,7 @@ Engine *engine_open(const char *model, const Options *options, Error *error) {
     Engine *e = engine_new(model, options, error);
     if (!e) return NULL;
 
-    int failure = pthread_create(&e->thread, NULL, engine_thread, e);
+    int failure = thread_start(&e->thread, USUAL_STACK, engine_thread, e);
     if (failure) {
         error_set(error, "cannot start the engine's thread: %s", strerror(failure));
         engine_free(e);

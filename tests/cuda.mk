@@ -93,7 +93,7 @@ build/portable/%: override ARCH := $(KIT_ARCH)
 build/portable/%.o: %.c build/portable/choice
 	@mkdir -p $(@D)
 	$(COMPILE) $(KIT_CFLAGS) -MMD -c -o $@ $<
-build/portable/api/page.o: api/page.html
+build/portable/api/page.o: $(PAGE)
 
 build/portable/choice: FORCE
 	@mkdir -p $(@D)

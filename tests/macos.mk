@@ -9,7 +9,7 @@ ZIG         := $(ZIG_FOLDER)/ziglang/zig
 ZIG_CC      := ZIG_GLOBAL_CACHE_DIR=build/macos/cache ZIG_LOCAL_CACHE_DIR=build/macos/cache $(ZIG) cc \
                -O0 -g0 -fno-sanitize=undefined
 MAC_COMPILE  = $(ZIG_CC) -std=c11 -D_GNU_SOURCE -I. -isystem build/macos/include $(WARNINGS) -Werror \
-               -Wno-unterminated-string-initialization -DEVERY_SIMD_SET $(if $(LIBEDIT),-DHAS_LIBEDIT)
+               -DEVERY_SIMD_SET $(if $(LIBEDIT),-DHAS_LIBEDIT)
 
 # It takes 400 MB, and so is not among the packages of `make test`.
 $(ZIG): | venv
