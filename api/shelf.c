@@ -79,6 +79,7 @@ static Description describe(const Holding *h) {
     } else if (*h->gguf) {
         set_precision(&d, gguf_tag_of(h->gguf));
         if (gguf_name_is_narrow(h->gguf)) d.state = "unsupported";
+        if (verify_form(h->path, h->gguf) != WELL_FORMED) d.state = "damaged";
     } else if (!h->is_unfinished) {
         describe_checkpoint(&d, h->path);
     }

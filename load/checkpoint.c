@@ -56,8 +56,16 @@ static bool read_config(Checkpoint *c, const char *overrides, Error *error) {
     return true;
 }
 
+// A header that cannot be read may only have been damaged on its way, which is for the download to find.
+static bool gguf_can_be_run(const char *part, Error *error) {
+    Gguf *g = gguf_open_part(part);
+    bool ok = !g || gguf_check_header(g, error);
+    gguf_close(g);
+    return ok;
+}
+
 // A config that names no family is not judged here. Whoever loads it will say so.
-static bool can_be_run(const char *folder, const char *overrides, Error *error) {
+static bool config_can_be_run(const char *folder, const char *overrides, Error *error) {
     Checkpoint c = {0};
     snprintf(c.folder.text, sizeof c.folder.text, "%s", folder);
     Config config = {0};
@@ -67,6 +75,11 @@ static bool can_be_run(const char *folder, const char *overrides, Error *error) 
     free(config.layers);
     cJSON_Delete(c.config);
     return ok;
+}
+
+static RunCheck run_check(const char *overrides) {
+    return (RunCheck){
+        .config_passes = config_can_be_run, .gguf_passes = gguf_can_be_run, .overrides = overrides};
 }
 
 // ---- 2. Opening and closing -------------------------------------------------
@@ -88,7 +101,7 @@ static bool open_gguf(Checkpoint *c, const char *overrides, Error *error) {
 Checkpoint *checkpoint_open(const char *model, HubNeed need, const char *overrides, Error *error) {
     Checkpoint *c = allocate(1, sizeof *c);
     c->need = need;
-    bool ok = hub_resolve(&c->folder, model, need, (ConfigCheck){can_be_run, overrides}, error);
+    bool ok = hub_resolve(&c->folder, model, need, run_check(overrides), error);
     if (ok && !folder_exists(c->folder.text)) {
         ok = open_gguf(c, overrides, error);
     } else if (ok && need != HUB_TOKENIZER) {
@@ -102,7 +115,7 @@ Checkpoint *checkpoint_open(const char *model, HubNeed need, const char *overrid
 }
 
 bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Error *error) {
-    return hub_pull(folder, model, (ConfigCheck){can_be_run, overrides}, error);
+    return hub_pull(folder, model, run_check(overrides), error);
 }
 
 bool checkpoint_read_tensors(Checkpoint *c, Error *error) {

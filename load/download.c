@@ -109,7 +109,7 @@ static bool check_disk_room(const Download *d, double lacking) {
     return fail(
         d->error,
         "the disk is too full for the weights of %s: they need %s more, and %s has %s free. Make room, "
-        "or choose another place with --download-dir",
+        "or choose another place with --download-dir. Weights that have begun stay where they are until `ponder rm`",
         d->model, size_text(lacking).text, d->folder.text, size_text(room).text);
 }
 
@@ -217,7 +217,7 @@ static bool fill_folder(Download *d, const char *newest_commit) {
 
     // For a lesser need the folder stays unfinished, so that the weights will come from the same commit.
     if (d->need != HUB_EVERYTHING) return true;
-    if (!d->check.passes(d->folder.text, d->check.overrides, d->error))
+    if (!d->check.config_passes(d->folder.text, d->check.overrides, d->error))
         return fail(d->error, "the weights of %s are not fetched: %s", d->model, d->error->message);
     return fetch_weights(d) && keep_notes(d) && remove_incomplete(d);
 }
@@ -295,7 +295,7 @@ static bool fetch_extras(Download d) {
 }
 
 bool download_mend(Download *d) {
-    if (!may_need_mending(d)) return true;
+    if (download_is_another_tools(d) || !may_need_mending(d)) return true;
     if (remote_is_offline()) return fail(d->error, "HF_HUB_OFFLINE is set");
 
     int lock = lock_folder(d);
@@ -319,6 +319,19 @@ bool download_list_gguf(FileNames *names, Download *d) {
     return ok;
 }
 
+// Whether a shard, or a part of one, is here.
+static bool has_any_of(const Download *d, const FileNames *shards) {
+    FileNames notes = disk_list(d->notes.text);
+    bool has_any = false;
+    for (int i = 0; i < shards->count; i++) {
+        if (folder_has(d->folder.text, shards->items[i])) has_any = true;
+        for (int j = 0; j < notes.count; j++)
+            if (!strcmp(name_of_part(notes.items[j]).text, base_name(shards->items[i]))) has_any = true;
+    }
+    file_names_free(&notes);
+    return has_any;
+}
+
 static bool fetch_gguf(Download *d, const char *name, const FileNames *shards) {
     // All the shards must come from one commit, even if they take several tries.
     const Path pin = disk_path("%s/%s." COMMIT_NOTE, d->notes.text, base_name(name));
@@ -329,22 +342,26 @@ static bool fetch_gguf(Download *d, const char *name, const FileNames *shards) {
 
     fprintf(stderr, "Downloading %s to %s\n", d->model, d->folder.text);
     d->lacks_file = false;
-    if (fetch_shards(d, shards)) {
+    const bool is_whole = fetch_shards(d, shards);
+
+    // A download of which nothing came is bound neither to this commit nor to this place.
+    if (is_whole || !has_any_of(d, shards)) {
         unlink(pin.text);
-        return true;
+        return is_whole;
     }
     if (!pinned || !d->lacks_file) return false;
     return fail(d->error, "%s. It was begun from commit %s: delete its shards and %s to start anew",
                 d->error->message, d->revision, pin.text);
 }
 
-bool download_gguf(Download *d, const char *name) {
+bool download_gguf(Download *d, const char *name, const char *note) {
     int lock = lock_folder(d);
     if (lock < 0) return false;
 
     d->incomplete = d->notes;
     FileNames shards = gguf_shards(name);
     bool ok = fetch_gguf(d, name, &shards);
+    if (ok && note) ok = disk_write_text(note, name, d->error);
     file_names_free(&shards);
     close(lock);
     return ok;

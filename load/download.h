@@ -24,6 +24,7 @@ bool download_mend(Download *d);
 bool download_list_gguf(FileNames *names, Download *d);
 
 // Fetches one of them, with its other shards, or mends it. A second call resumes a failed one.
-bool download_gguf(Download *d, const char *name);
+// `note` is a file to write its name in afterwards, or NULL.
+bool download_gguf(Download *d, const char *name, const char *note);
 
 #endif

@@ -306,6 +306,14 @@ static bool read_entry(GgufTensor *t, Reader *r, Error *error) {
     return true;
 }
 
+bool gguf_check_entries(const Gguf *g, Error *error) {
+    const Slice file = g->mappings.items[0];
+    Reader r = {.at = g->entries, .end = file.data + file.length};
+    for (int i = 0; i < g->n_entries; i++)
+        if (!read_entry(&(GgufTensor){0}, &r, error)) return r.cut;
+    return true;
+}
+
 static size_t round_up(size_t bytes, size_t alignment) { return CEIL_DIV(bytes, alignment) * alignment; }
 
 // Adds the tensors of one shard, which may be `g` itself.
@@ -402,6 +410,16 @@ static Gguf *open_shard(const char *any_shard, int number, Error *error) {
 }
 
 Gguf *gguf_open(const char *path, Error *error) { return open_shard(path, 1, error); }
+
+Gguf *gguf_open_part(const char *path) {
+    Gguf *g = allocate(1, sizeof *g);
+    snprintf(g->path.text, sizeof g->path.text, "%s", path);
+    g->keys = cJSON_CreateObject();
+    if (map_file(g, &(Error){0}) && read_keys(g, g->mappings.items[0], &(Error){0})) return g;
+
+    gguf_close(g);
+    return NULL;
+}
 
 static bool add_shard(Gguf *g, int number, Error *error) {
     Gguf *shard = open_shard(g->path.text, number, error);

@@ -48,6 +48,10 @@ Gguf *gguf_open(const char *path, Error *error);
 bool gguf_read_tensors(Gguf *g, Error *error);  // opens the other shards too
 void gguf_close(Gguf *g);
 
+// For the start of a file that is still arriving. It is NULL unless all the keys can be read.
+Gguf *gguf_open_part(const char *path);
+bool gguf_check_entries(const Gguf *g, Error *error);  // those that are there, without their tensors
+
 PRINTF_LIKE(2) const GgufTensor *gguf_tensor(const Gguf *g, const char *format, ...);  // by name; or NULL
 void *gguf_allocate(Gguf *g, size_t bytes);  // or NULL. Like a file, it outlasts release_pages
 

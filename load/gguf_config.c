@@ -207,17 +207,21 @@ static bool write_config(cJSON *config, const Gguf *g, const Architecture *a, Er
     return gguf_write_traits(config, g, a, error);
 }
 
-cJSON *gguf_config(Gguf *g, Error *error) {
-    // What no other file of this model would mend is said first.
+// What no other file of this model would mend is said first.
+bool gguf_check_header(const Gguf *g, Error *error) {
     const Architecture *a = gguf_architecture(g, error);
-    if (!a || !check_variant(g, a, error)) {
+    return a && check_variant(g, a, error) && gguf_check_tokenizer(g, error) && gguf_check_entries(g, error);
+}
+
+cJSON *gguf_config(Gguf *g, Error *error) {
+    if (!gguf_check_header(g, error)) {
         error_set(error, "%s: %s", g->path.text, error->message);
         return NULL;
     }
-    if (!gguf_check_tokenizer(g, error) || !gguf_read_tensors(g, error)) return NULL;
+    if (!gguf_read_tensors(g, error)) return NULL;
 
     cJSON *config = cJSON_CreateObject();
-    if (write_config(config, g, a, error)) return config;
+    if (write_config(config, g, gguf_architecture(g, error), error)) return config;
     error_set(error, "%s: %s", g->path.text, error->message);
     cJSON_Delete(config);
     return NULL;

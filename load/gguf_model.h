@@ -12,6 +12,9 @@
 // What config.json and generation_config.json would say. It reads the tensors' entries.
 cJSON *gguf_config(Gguf *g, Error *error);
 
+// Whether the header shows a model that can be run: by its architecture, its tokenizer and its types.
+bool gguf_check_header(const Gguf *g, Error *error);
+
 // ---- gguf_tensors.c ----
 
 Tensors *gguf_present_tensors(Gguf *g, Error *error);  // after gguf_config. They need `g` to stay open

@@ -18,6 +18,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/progress.h"
 #include "load/gguf_model.h"
 #include "load/gguf_names.h"
 #include "load/shuffle.h"
@@ -278,9 +279,15 @@ static bool present_tensor(Presenter *p, const GgufTensor *t) {
 }
 
 static bool present_all(Presenter *p) {
-    for (int i = 0; i < p->g->tensors.count; i++)
-        if (!present_tensor(p, &p->g->tensors.items[i])) return false;
-    return true;
+    const int count = p->g->tensors.count;
+    Progress progress = progress_start();
+    bool ok = true;
+    for (int i = 0; ok && i < count; i++) {
+        progress_show(&progress, "ponder: rearranging the GGUF's tensors, %d%%", 100 * i / count);
+        ok = present_tensor(p, &p->g->tensors.items[i]);
+    }
+    progress_end(&progress);
+    return ok;
 }
 
 Tensors *gguf_present_tensors(Gguf *g, Error *error) {

@@ -98,9 +98,7 @@ static const Pipeline *find_pipeline(const cJSON *keys, Error *error) {
     return NULL;
 }
 
-bool gguf_check_tokenizer(const Gguf *g, Error *error) {
-    return find_pipeline(g->keys, error) || fail(error, "%s: %s", g->path.text, error->message);
-}
+bool gguf_check_tokenizer(const Gguf *g, Error *error) { return find_pipeline(g->keys, error) != NULL; }
 
 // SentencePiece puts a space before a text. Older tokenizers do so again after each added token, and so does
 // llama.cpp where no key says otherwise.

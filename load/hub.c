@@ -95,8 +95,7 @@ static bool fetch_chosen(Path *file, Download *d, const FileNames *names, const 
         return fail(d->error, "%s of %s is not fetched. " NARROW_ADVICE, name, d->model);
 
     *file = path_join(d->folder.text, name);
-    if (!download_gguf(d, name)) return false;
-    return is_gguf_name(tag) || disk_write_text(note_of_tag(d, tag).text, name, d->error);
+    return download_gguf(d, name, is_gguf_name(tag) ? NULL : note_of_tag(d, tag).text);
 }
 
 static bool mend_gguf(Download *d, const char *path) {
@@ -106,7 +105,7 @@ static bool mend_gguf(Download *d, const char *path) {
 
     // The list of files sets the commit.
     FileNames published = {0};
-    bool ok = !doubtful.count || (download_list_gguf(&published, d) && download_gguf(d, name));
+    bool ok = !doubtful.count || (download_list_gguf(&published, d) && download_gguf(d, name, NULL));
     if (!ok && gguf_is_whole(d->folder.text, name)) ok = use_unchecked(d, &doubtful);
 
     file_names_free(&published);
@@ -217,7 +216,7 @@ static bool resolve_untagged(Path *folder, const Search *s) {
 
 // ---- 4. The search ----------------------------------------------------------
 
-static bool resolve_name(Path *folder, const ModelName *name, HubNeed need, ConfigCheck check, bool is_pull,
+static bool resolve_name(Path *folder, const ModelName *name, HubNeed need, RunCheck check, bool is_pull,
                          Error *error) {
     Search s = {.tag = name->tag.text, .is_pull = is_pull};
     FileNames places = places_ours();
@@ -235,7 +234,7 @@ static bool resolve_name(Path *folder, const ModelName *name, HubNeed need, Conf
     return ok;
 }
 
-static bool resolve(Path *folder, const char *typed, HubNeed need, ConfigCheck check, bool is_pull,
+static bool resolve(Path *folder, const char *typed, HubNeed need, RunCheck check, bool is_pull,
                     Error *error) {
     ModelName name;
     if (!model_name_read(&name, typed, error)) return false;
@@ -260,11 +259,11 @@ static bool resolve(Path *folder, const char *typed, HubNeed need, ConfigCheck c
     return resolve_name(folder, &name, need, check, is_pull, error);
 }
 
-bool hub_resolve(Path *folder, const char *model, HubNeed need, ConfigCheck check, Error *error) {
+bool hub_resolve(Path *folder, const char *model, HubNeed need, RunCheck check, Error *error) {
     return resolve(folder, model, need, check, false, error);
 }
 
-bool hub_pull(Path *folder, const char *model, ConfigCheck check, Error *error) {
+bool hub_pull(Path *folder, const char *model, RunCheck check, Error *error) {
     return resolve(folder, model, HUB_EVERYTHING, check, true, error);
 }
 

@@ -146,6 +146,10 @@ bool download_has_begun_gguf(const Download *d) {
     return has_begun;
 }
 
+bool download_is_another_tools(const Download *d) {
+    return folder_has(d->folder.text, ".git") || folder_has(d->folder.text, ".cache/huggingface");
+}
+
 Path name_of_part(const char *part) {
     enum { VERSION_DIGITS = 16 };
     const char *dot = strrchr(part, '.');

@@ -17,15 +17,16 @@ Path places_chosen(void);  // the one that the user chose; or empty
 Path places_hf_cache(void);
 Path places_hf_token(void);  // the file in which Hugging Face's tools keep the user's token
 
-typedef struct {  // what the small files must pass before the weights are fetched
-    bool (*passes)(const char *folder, const char *overrides, Error *error);
+typedef struct {  // what a model must pass before its weights are fetched
+    bool (*config_passes)(const char *folder, const char *overrides, Error *error);
+    bool (*gguf_passes)(const char *part, Error *error);  // given the file's start
     const char *overrides;
-} ConfigCheck;
+} RunCheck;
 
 typedef struct {
     const char *model;  // OWNER/NAME
     HubNeed need;
-    ConfigCheck check;
+    RunCheck check;
     Path folder, incomplete;           // where the files go, and its .incomplete/
     Path notes;                        // beside the folder: what ponder keeps of it once it is finished
     Path cache;                        // this model's place in the Hugging Face cache
@@ -46,7 +47,8 @@ bool download_read_revision(Download *d, const char *folder, const char *name);
 // The Hugging Face cache's folder for the revision: `kind` is "snapshots" or ".no_exist".
 Path download_cache_folder(const Download *d, const char *kind);
 
-bool download_has_begun_gguf(const Download *d);  // and has not finished it
+bool download_has_begun_gguf(const Download *d);    // and has not finished it
+bool download_is_another_tools(const Download *d);  // git or `hf download` filled the folder
 
 // A part is the start of a file, named NAME.VERSION. This gives its NAME, or nothing for any other file.
 Path name_of_part(const char *part);

@@ -35,9 +35,14 @@ static Endpoint endpoint(void) {
     const char *start = slashes ? slashes + strlen("://") : url;
     Endpoint e = {.scheme = {url, start - url}, .login = slice_of(""), .rest = start};
 
-    // People paste passwords that hold a / or an @, so a login runs to the last @, unless that begins a path.
+    // Step over what may be HOST:PORT.
+    const char *path = start + strcspn(start, ":/");
+    if (*path == ':') path += 1 + strspn(path + 1, "0123456789");
+
+    // People paste passwords that hold a / or an @, so a login runs to the last @, unless that begins a step
+    // of the path.
     const char *at = strrchr(start, '@');
-    const bool is_in_path = at && at > start && at[-1] == '/' && start[strcspn(start, ":/")] == '/';
+    const bool is_in_path = at && at > path && at[-1] == '/' && *path == '/';
     if (at && !is_in_path) {
         e.login = (Slice){start, at - start};
         e.rest = at + 1;

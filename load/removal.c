@@ -198,10 +198,6 @@ static void delete_gguf(Removal *r, const Download *d, const char *name) {
     file_names_free(&receipts);
 }
 
-static bool is_filled_by_another_tool(const char *folder) {
-    return folder_has(folder, ".git") || folder_has(folder, ".cache/huggingface");
-}
-
 // The folder is empty, and no other GGUF is on its way there.
 static bool is_spent(const Download *d) {
     FileNames files = disk_list(d->folder.text);
@@ -224,7 +220,7 @@ static void delete_from_folder(Removal *r, Download *d, const Inventory *chosen,
         if (!is_whole) delete_gguf(r, d, h->gguf);
     }
 
-    if (is_whole && is_filled_by_another_tool(d->folder.text)) {
+    if (is_whole && download_is_another_tools(d)) {
         leave(r, d->folder.text, "another tool downloaded it");
     } else if (is_whole) {
         delete_whole(r, d);

@@ -4,8 +4,8 @@
  * weights. Any file without a receipt is therefore compared with the hub's. One that differs need not be
  * wrong, though: the user may have edited it, or the hub may have a newer version. So:
  *
- *   an error page, or malformed weights        is deleted, and fetched again
- *   other weights that differ, a malformed
+ *   an error page, or an empty file            is deleted, and fetched again
+ *   weights that differ, a malformed
  *   file, or one that fails only its SHA-256   is moved to the notes, and fetched again
  *   any other small file that differs          stays
  *
@@ -40,6 +40,8 @@ typedef enum {
 static bool is_plain_file(const char *path) { return disk_size(path) >= 0 && !disk_is_link(path); }
 
 FileNames repair_doubtful(const Download *d, const FileNames *names) {
+    if (download_is_another_tools(d)) return (FileNames){0};
+
     FileNames valid = receipts_valid(d);
     FileNames doubtful = {0};
     for (int i = 0; i < names->count; i++) {
@@ -54,7 +56,7 @@ FileNames repair_doubtful(const Download *d, const FileNames *names) {
 static Verdict verdict_on_different(const char *path, const char *name, const HubHeaders *published) {
     const bool is_weights = is_weights_name(name) || is_gguf_name(name);
     const Form form = verify_form(path, name);
-    if (form == ERROR_PAGE || (form == MALFORMED && (is_weights || disk_size(path) == 0))) return RUBBISH;
+    if (form == ERROR_PAGE || (form == MALFORMED && disk_size(path) == 0)) return RUBBISH;
     if (form == MALFORMED) return UNUSABLE;
 
     // A reply that names no commit may be a mirror's error page, which says nothing against a well-formed
@@ -84,7 +86,7 @@ static bool judge(Verdict *verdict, const Download *d, const char *name) {
 static bool take_out(const Download *d, const char *name, Verdict verdict) {
     const Path path = path_join(d->folder.text, name);
     if (verdict == RUBBISH) {
-        fprintf(stderr, "%s is an error page or is damaged, and is deleted\n", path.text);
+        fprintf(stderr, "%s is an error page or is empty, and is deleted\n", path.text);
         return unlink(path.text) == 0 || disk_cannot_write(path.text, d->error);
     }
 
@@ -155,8 +157,13 @@ static bool carry_out(const Download *d, const FileNames *names, const Verdict *
 }
 
 static bool judge_checkpoint(Download *d, const FileNames *files) {
+    // A model that seems sound does not wait for a hub that is down.
+    const bool seems_sound =
+        folder_is_ready(d->folder.text, HUB_EVERYTHING) && !verify_find_malformed(d->folder.text, files);
     bool is_commit_known;
+    d->is_impatient = seems_sound;
     if (!choose_revision(&is_commit_known, d)) return false;
+    d->is_impatient = false;
 
     // A receipt shows that a file was right once, and not that it goes with a commit that is chosen now.
     const bool judges_all = !is_commit_known && is_commit(d->revision);
@@ -164,9 +171,13 @@ static bool judge_checkpoint(Download *d, const FileNames *files) {
     Verdict *verdicts = allocate(files->count, sizeof *verdicts);
 
     bool ok = true;
-    for (int i = 0; ok && i < files->count; i++)
+    for (int i = 0; ok && i < files->count; i++) {
         if (judges_all || file_names_have(&doubtful, files->items[i]))
             ok = judge(&verdicts[i], d, files->items[i]);
+
+        // What may be an older version will stay as it is. Its weights, which come last, need no hashing.
+        if (judges_all && seems_sound && verdicts[i] == EDITED) break;
+    }
     if (ok) ok = carry_out(d, files, verdicts, is_commit_known);
 
     free(verdicts);
@@ -175,6 +186,8 @@ static bool judge_checkpoint(Download *d, const FileNames *files) {
 }
 
 bool repair_checkpoint(Download *d) {
+    if (download_is_another_tools(d)) return true;
+
     FileNames files = folder_checkpoint_files(d->folder.text);
     bool ok = !files.count || judge_checkpoint(d, &files);
     file_names_free(&files);

@@ -6,7 +6,8 @@
 
 #define REPLACED_ENDING ".replaced"  // of a file that is kept in the notes. A number may follow
 
-// Those of the files that no receipt speaks for. A link is the user's own, and is not among them. Free it.
+// Those of the files that no receipt speaks for. A link, and all in a folder that another tool filled, is the
+// user's own, and is not among them. Free it.
 FileNames repair_doubtful(const Download *d, const FileNames *names);
 
 // Checks the checkpoint's doubtful files against the hub, and sets the revision. If one must be fetched

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "lib/progress.h"
+#include "load/gguf.h"
 #include "load/receipts.h"
 #include "load/verify.h"
 
@@ -117,6 +118,20 @@ static Outcome refuse_length(const Transfer *t) {
     return WRONG;
 }
 
+// A GGUF's config is its header, which is judged once, when the part must hold it. The largest vocabularies
+// make it about half this long.
+enum { GGUF_HEADER_BYTES = 32 << 20 };
+
+static bool can_be_run(const Transfer *t, int64_t n_new) {
+    const Download *d = t->d;
+    const int64_t enough = MIN(t->published->size, GGUF_HEADER_BYTES);
+    if (t->have < enough || t->have - n_new >= enough) return true;
+    if (!is_gguf_name(t->name) || shard_of(t->name).number > 1 || d->need == HUB_TOKENIZER) return true;
+
+    return d->check.gguf_passes(t->part.text, d->error) ||
+           fail(d->error, "%s of %s is not fetched: %s", t->name, d->model, d->error->message);
+}
+
 static Outcome copy_body(Transfer *t, Curl *curl) {
     const double began = clock_seconds();
     const int64_t had = t->have;
@@ -131,6 +146,9 @@ static Outcome copy_body(Transfer *t, Curl *curl) {
         if (length > t->published->size - t->have) {
             outcome = empty_part(t) ? refuse_length(t) : HOPELESS;
         } else if (!append_to_part(t, bytes, length)) {
+            outcome = HOPELESS;
+        } else if (!can_be_run(t, length)) {
+            empty_part(t);
             outcome = HOPELESS;
         } else if (t->have % FLUSH_BYTES < length && fsync(t->file) != 0) {
             disk_cannot_write(t->part.text, t->d->error);

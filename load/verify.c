@@ -31,20 +31,25 @@ typedef struct {
 } Glance;
 
 static bool is_markup(const Glance *g) {
-    static const char *const openings[] = {"<!doctype", "<!--",  "<?xml", "<html",  "<head",  "<body",
+    static const char *const openings[] = {"<!doctype", "<?xml", "<html", "<head",  "<body",
                                            "<title",    "<meta", "<h1",   "<error", "<script"};
-    for (size_t i = 0; i < COUNT(openings); i++)
-        if (!strncasecmp(g->text, openings[i], strlen(openings[i]))) return true;
+    if (starts_with(g->text, "<!--")) return true;
+
+    // A chat template may open with a tag of its own, such as <header> or <meta_start>.
+    for (size_t i = 0; i < COUNT(openings); i++) {
+        const size_t length = strlen(openings[i]);
+        if (!strncasecmp(g->text, openings[i], length) && strchr("> \t\r\n", g->text[length])) return true;
+    }
     return false;
 }
 
-// Such as {"error": "Entry not found"}. No file of a checkpoint has these keys at its top.
+// Such as {"error": "Entry not found"}. In a checkpoint these keys can only be tokens, each with its id.
 static bool is_json_error(const Glance *g) {
     static const char *const keys[] = {"error", "errors", "message", "msg", "detail"};
     cJSON *json = json_parse(g->text, strlen(g->text), &(Error){0});
     bool is_error = false;
     for (size_t i = 0; i < COUNT(keys); i++)
-        if (json_get(json, keys[i])) is_error = true;
+        if (json_get(json, keys[i]) && !cJSON_IsNumber(json_get(json, keys[i]))) is_error = true;
     cJSON_Delete(json);
     return is_error;
 }

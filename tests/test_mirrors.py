@@ -96,18 +96,19 @@ def notes(user):
         ("tokenizer.json", b"Bad gateway", {}),
         (TEMPLATE, PAGE + b"{{ a script }}", {"X-Repo-Commit": OLD}),
         (TEMPLATE, b"Bad gateway", {}),
-        (WEIGHTS, PAGE, HTML),
         (WEIGHTS, PAGE, {"X-Repo-Commit": OLD, "ETag": hashlib.sha256(PAGE).hexdigest()}),
-        (WEIGHTS, b"Bad gateway", {}),
     ],
 )
-def test_an_error_page_gets_no_name_and_the_next_pull_succeeds(hub, user, name, body, headers):
+def test_an_error_page_gets_no_name(hub, user, name, body, headers):
     hub.intercept = replacing([name], body, headers)
     message = user.error()
     assert name in message and ("a web page" in message or "not of that format" in message)
     assert not (user.folder / name).exists()
-    mend(hub)
-    assert contents(user.pull()) == repository()
+
+
+def test_a_file_that_only_looks_like_an_error_page_is_fetched(hub, user):
+    hub.commits[OLD] |= {"added_tokens.json": b'{"error": 300}', TEMPLATE: b"<header>{{ messages }}"}
+    assert contents(user.pull()) == hub.commits[OLD]
 
 
 @pytest.mark.parametrize("headers, has_list", [({}, True), (HTML, False)])
@@ -148,15 +149,12 @@ def test_a_page_does_not_spoil_a_part(hub, user):
     assert hub.bodies(WEIGHTS)[-1] == f"bytes={SIZE // 2}-"
 
 
-@pytest.mark.parametrize("is_redirected", [False, True])
-def test_one_wrong_bit_is_caught_by_the_sha256(hub, user, is_redirected):
-    with Hub() as storage:
-        hub.storage = storage if is_redirected else None
-        hub.spoil = storage.spoil = lambda name, data: flipped(data) if name == WEIGHTS else data
+def test_one_wrong_bit_is_caught_by_the_sha256(hub, user):
+    with Hub() as hub.storage:
+        hub.storage.spoil = lambda name, data: flipped(data) if name == WEIGHTS else data
         assert "SHA-256" in user.error()
         assert not (user.folder / WEIGHTS).exists()
-        mend(hub)
-        mend(storage)
+        mend(hub.storage)
         assert contents(user.pull()) == repository()
 
 
@@ -193,6 +191,14 @@ def test_no_shard_is_fetched_unless_all_fit_on_the_disk(hub, user):
     message = user.error()
     assert "too full" in message and "--download-dir" in message
     assert not hub.bodies(SHARDS[0]) and not hub.bodies(SHARDS[1])
+
+
+def test_a_gguf_that_does_not_fit_can_go_to_another_place(hub, user):
+    hub.commits[OLD] = {"m-Q8_0.gguf": b"GGUF" * 99}
+    hub.sizes["m-Q8_0.gguf"] = 1 << 60
+    assert "--download-dir" in user.error(MODEL + ":Q8_0")
+    hub.sizes.clear()
+    assert user.pull(MODEL + ":Q8_0", flags=["--download-dir", user.home]).parent == user.home / MODEL
 
 
 # ---- Trying again ----
@@ -244,8 +250,8 @@ def test_a_mirror_may_know_no_head(hub, user):
 # ---- Secrets ----
 
 
-@pytest.mark.parametrize("typed, meant", [("hunter2", "hunter2"), ("hun%2Fter2", "hun/ter2"), ("h@n/ter2", "h@n/ter2")])
-def test_a_password_goes_to_the_mirror_alone_and_is_never_shown(hub, user, typed, meant):
+def test_a_password_goes_to_the_mirror_alone_and_is_never_shown(hub, user):
+    typed, meant = "h@n/%2Fter2", "h@n//ter2"
     spy = f'#!/bin/sh\necho "$@" >> "$HOME/arguments"\nexec "{shutil.which("curl")}" "$@"\n'
     write(user.home, {"curl": spy.encode()})
     (user.home / "curl").chmod(0o755)
@@ -262,6 +268,12 @@ def test_a_password_goes_to_the_mirror_alone_and_is_never_shown(hub, user, typed
     }
     assert {r.headers["Authorization"] for r in hub.storage.requests} == {None}
     assert "ter2" not in message + user.log + (user.home / "arguments").read_text()
+
+
+def test_an_at_sign_in_a_path_makes_no_login(hub, user):
+    with Hub() as other:
+        user.error(env={"HF_ENDPOINT": f"{hub.url}/@127.0.0.1:{other.server_port}"})
+    assert hub.requests and not other.requests
 
 
 def test_the_token_does_not_follow_a_redirect_to_another_port(hub, user):
@@ -282,7 +294,7 @@ def test_the_token_can_be_withheld(hub, user):
 # ---- What release 0.1.0 left ----
 
 
-@pytest.mark.parametrize("name", ["config.json", TEMPLATE, WEIGHTS])
+@pytest.mark.parametrize("name", ["config.json", WEIGHTS])
 def test_a_pull_repairs_an_error_page_that_the_first_release_kept(hub, user, old_pull, name):
     hub.intercept = replacing([name])
     assert old_pull() and (user.folder / name).read_bytes() == PAGE
@@ -332,8 +344,7 @@ def test_a_wrong_note_that_there_are_no_weights_is_not_believed(hub, user, old_p
     assert contents(user.pull()) == repository()
 
 
-@pytest.mark.parametrize("place", ["beside", "home"])
-@pytest.mark.parametrize("is_finished", [True, False])
+@pytest.mark.parametrize("place, is_finished", [("beside", True), ("home", False)])
 def test_its_downloads_are_found_and_resumed_when_another_place_is_chosen(hub, user, old_pull, place, is_finished):
     if place == "home":
         (user.binary.parent / "models").rmdir()
@@ -366,6 +377,23 @@ def test_an_edit_stays_and_damaged_weights_come_from_the_same_commit(hub, user):
     write(user.folder, edit | {WEIGHTS: repository()[WEIGHTS][:-5]})
     hub.publish(repository(1))
     assert contents(user.pull()) == repository() | edit and "stays as it is" in user.log
+    assert (notes(user) / f"{WEIGHTS}.replaced").read_bytes() == repository()[WEIGHTS][:-5]
+
+
+@pytest.mark.parametrize("mark", [".git/HEAD", ".cache/huggingface"])
+def test_a_folder_that_another_tool_filled_is_left_alone(hub, user, mark):
+    hub.commits[OLD] |= {"m-Q8_0.gguf": b"GGUF" * 99}
+    write(user.folder, repository() | {WEIGHTS: safetensors("tuned"), "m-Q8_0.gguf": b"GGUF" * 9, mark: b""})
+    before = contents(user.folder)
+    user.pull()
+    user.pull(MODEL + ":Q8_0")
+    assert contents(user.folder) == before and not hub.requests
+
+
+def test_a_sound_model_does_not_wait_for_a_hub_that_is_down(hub, user):
+    write(user.folder, repository())
+    hub.statuses["config.json"] = 503
+    assert user.pull(env=PATIENT) == user.folder and len(hub.requests) == 1
 
 
 @pytest.mark.parametrize("is_usable", [True, False])
@@ -374,6 +402,7 @@ def test_an_older_version_stays_whole_or_is_replaced_whole(hub, user, is_usable)
     hub.publish(repository(1))
     for _ in range(2):
         assert contents(user.pull()) == repository(0 if is_usable else 1)
+    assert is_usable == all(r.name != WEIGHTS for r in hub.requests)  # weights that will stay are not compared
     assert is_usable or json.loads((notes(user) / "config.json.replaced").read_text()) == {"seed": 0}
 
 

@@ -1,10 +1,13 @@
 """The models on a machine: where they go, the names that they answer to, `ponder list` and `ponder rm`."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import pytest
 from test_hub import MODEL, OFFLINE, OLD, SIZE, WEIGHTS, Hub, User, contents, hf_cache, repository, write
+from write_gguf import convert, write_file
 
 SHARDS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
 GGUFS = {
@@ -132,6 +135,54 @@ def test_a_bare_name_finds_a_gguf_and_the_hugging_face_cache(hub, user):
     assert user.pull("model", env=OFFLINE) == snapshot
 
 
+# ---- Refusals and waits ----
+
+
+def with_q3_k(data):
+    """Gives the embeddings that type. It follows their name, their rank and two sizes."""
+    at = data.index(b"token_embd.weight") + len("token_embd.weight") + 4 + 2 * 8
+    return data[:at] + bytes([11]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize(
+    "keys, change, cause",
+    [({"general.architecture": "gemma2"}, bytes, "the architecture gemma2"), ({}, with_q3_k, "is Q3_K")],
+)
+def test_a_gguf_is_refused_from_its_header(hub, user, models, tmp_path, keys, change, cause):
+    all_keys, tensors = convert(models / "qwen3")
+    data = change(write_file(tmp_path / "m.gguf", all_keys | keys, tensors).read_bytes())
+    hub.commits[OLD] = {"m-Q8_0.gguf": data.ljust(34 << 20)}
+    hub.spoil = lambda _, data: data[: 33 << 20]  # its end never comes
+    assert cause in user.error(MODEL + ":Q8_0") and not listed(user)
+
+    hub.commits[OLD] = {"m-Q8_0.gguf": data}
+    say(user, "tokenize", MODEL + ":Q8_0")
+
+
+def test_each_stage_of_a_slow_load_shows_its_progress(user, models, tmp_path):
+    (tmp_path / "clock.c").write_text(
+        "#include <time.h>\n"
+        "static _Atomic long seconds;\n"
+        "int clock_gettime(clockid_t id, struct timespec *t) { *t = (struct timespec){seconds += 11}; return 0; }"
+    )
+    subprocess.run(["cc", "-shared", "-fPIC", "clock.c", "-o", "clock.so"], cwd=tmp_path, check=True)
+    slow = {"LD_PRELOAD": "../clock.so", "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    model = write_file(tmp_path / "m.gguf", *convert(models / "qwen3"))
+
+    def stages(quantization):
+        flags = ["hi", "-q", quantization, "--max-tokens", "1", "--threads", "1", "--device", "cpu"]
+        user.pull(model, "run", flags, env=slow)
+        return set(re.findall(r"^ponder: (.*), \d+%$", user.log, re.MULTILINE))
+
+    assert {"rearranging the GGUF's tensors", "quantizing to int8"} <= stages("int8")
+    assert {
+        "quantizing to int4: reading a short text",
+        "quantizing to int4: rounding the weights",
+        "saving the int4 weights",
+        "loading the weights",
+    } <= stages("int4")
+
+
 # ---- ponder list ----
 
 
@@ -191,7 +242,7 @@ def test_what_cannot_be_run_is_listed_with_its_state(hub, user):
     user.error()
     user.error(MODEL + ":Q8_0")
     write(user.folder.parent / "odd", repository() | {"config.json": b'{"model_type": "bert"}'})
-    write(user.folder.parent / "page", repository() | {WEIGHTS: b"<html>"})
+    write(user.folder.parent / "page", repository() | {WEIGHTS: b"<html>", "m-Q8_0.gguf": b"<html>"})
 
     rows = listed(user)
     assert [(row["name"], row["state"]) for row in rows] == [
@@ -199,6 +250,7 @@ def test_what_cannot_be_run_is_listed_with_its_state(hub, user):
         (f"{MODEL}:Q8_0", "unfinished"),
         ("owner/odd", "unsupported"),
         ("owner/page", "damaged"),
+        ("owner/page:Q8_0", "damaged"),
     ]
     assert SIZE // 2 < rows[0]["bytes"] < SIZE and rows[1]["bytes"] == len(GGUFS[SHARDS[0]]) // 2
     assert say(user, "list").count("(unfinished)") == 2
