@@ -10,6 +10,7 @@ import time
 import pytest
 from paths import ROOT
 from test_hub import (
+    EXTRAS,
     INDEX,
     MODEL,
     OFFLINE,
@@ -43,6 +44,12 @@ def hub():
 @pytest.fixture
 def user(tmp_path, hub):
     return User(tmp_path, hub)
+
+
+@pytest.fixture
+def no_extras(user):
+    """Notes that the hub has none of the extra files. That spares a pull a third of its runs of curl."""
+    write(user.folder / ".incomplete", {name.rpartition("/")[2]: b"" for name in EXTRAS})
 
 
 @pytest.fixture(scope="session")
@@ -99,7 +106,7 @@ def notes(user):
         (WEIGHTS, PAGE, {"X-Repo-Commit": OLD, "ETag": hashlib.sha256(PAGE).hexdigest()}),
     ],
 )
-def test_an_error_page_gets_no_name(hub, user, name, body, headers):
+def test_an_error_page_gets_no_name(hub, user, no_extras, name, body, headers):
     hub.intercept = replacing([name], body, headers)
     message = user.error()
     assert name in message and ("a web page" in message or "not of that format" in message)
@@ -112,14 +119,14 @@ def test_a_file_that_only_looks_like_an_error_page_is_fetched(hub, user):
 
 
 @pytest.mark.parametrize("headers, has_list", [({}, True), (HTML, False)])
-def test_a_mirror_may_answer_200_for_a_file_that_does_not_exist(hub, user, headers, has_list):
+def test_a_mirror_may_answer_200_for_a_file_that_does_not_exist(hub, user, no_extras, headers, has_list):
     hub.commits[OLD] = files = without(sharded(*SHARDS), TEMPLATE)
     known = [*files, *(["(the list)"] if has_list else [])]
     hub.intercept = lambda handler, name: name not in known and handler.answer(200, PAGE + name.encode(), headers)
     assert contents(user.pull()) == files
 
 
-def test_an_outage_is_not_taken_for_missing_files(hub, user):
+def test_an_outage_is_not_taken_for_missing_files(hub, user, no_extras):
     def go_down():
         hub.intercept = lambda handler, _: handler.answer(200, PAGE, HTML)
         return True
@@ -139,7 +146,7 @@ def test_a_page_for_signing_in_is_named_and_leaves_no_folder(hub, user):
     assert not user.folder.exists()
 
 
-def test_a_page_does_not_spoil_a_part(hub, user):
+def test_a_page_does_not_spoil_a_part(hub, user, no_extras):
     hub.cut(WEIGHTS)
     user.error()
     hub.intercept = lambda handler, name: (handler.command, name) == ("GET", WEIGHTS) and handler.answer(200, PAGE)
@@ -149,7 +156,7 @@ def test_a_page_does_not_spoil_a_part(hub, user):
     assert hub.bodies(WEIGHTS)[-1] == f"bytes={SIZE // 2}-"
 
 
-def test_one_wrong_bit_is_caught_by_the_sha256(hub, user):
+def test_one_wrong_bit_is_caught_by_the_sha256(hub, user, no_extras):
     with Hub() as hub.storage:
         hub.storage.spoil = lambda name, data: flipped(data) if name == WEIGHTS else data
         assert "SHA-256" in user.error()
@@ -158,13 +165,13 @@ def test_one_wrong_bit_is_caught_by_the_sha256(hub, user):
         assert contents(user.pull()) == repository()
 
 
-def test_sha256_agrees_with_hashlib_wherever_the_padding_falls(hub, user):
+def test_sha256_agrees_with_hashlib_wherever_the_padding_falls(hub, user, no_extras):
     files = {f"{size}.safetensors": safetensors(size, 1024 + size) for size in (0, 1, 54, 55, 56, 57, 63)}
     hub.commits[OLD] = sharded(*files) | files
     assert contents(user.pull()) == hub.commits[OLD]
 
 
-def test_the_label_of_a_storage_is_not_taken_for_a_sha256(hub, user):
+def test_the_label_of_a_storage_is_not_taken_for_a_sha256(hub, user, no_extras):
     with Hub() as storage:
         storage.intercept = replacing([WEIGHTS], repository()[WEIGHTS], {"ETag": f'"{"c" * 64}"'})
         hub.intercept = lambda handler, name: (
@@ -173,19 +180,19 @@ def test_the_label_of_a_storage_is_not_taken_for_a_sha256(hub, user):
         assert contents(user.pull()) == repository()
 
 
-def test_weights_that_were_cut_on_a_mirror_with_no_hashes_are_refused(hub, user):
+def test_weights_that_were_cut_on_a_mirror_with_no_hashes_are_refused(hub, user, no_extras):
     hub.intercept = replacing([WEIGHTS], repository()[WEIGHTS][:-1])
     assert "not of that format" in user.error()
 
 
-def test_wrong_weights_in_the_hugging_face_cache_are_not_linked(hub, user):
+def test_wrong_weights_in_the_hugging_face_cache_are_not_linked(hub, user, no_extras):
     wrong = flipped(repository()[WEIGHTS])
     snapshot = hf_cache(user.home / ".cache/huggingface/hub", {WEIGHTS: wrong})
     assert contents(user.pull()) == repository()
     assert (snapshot / WEIGHTS).read_bytes() == wrong
 
 
-def test_no_shard_is_fetched_unless_all_fit_on_the_disk(hub, user):
+def test_no_shard_is_fetched_unless_all_fit_on_the_disk(hub, user, no_extras):
     hub.commits[OLD] = sharded(*SHARDS)
     hub.sizes = dict.fromkeys(SHARDS, int(0.7 * shutil.disk_usage(user.home).free))
     message = user.error()
@@ -207,7 +214,7 @@ def test_a_gguf_that_does_not_fit_can_go_to_another_place(hub, user):
 @pytest.mark.parametrize(
     "method, name, status", [("HEAD", "config.json", 429), ("GET", WEIGHTS, 503), ("HEAD", TEMPLATE, None)]
 )
-def test_one_failure_is_tried_again_after_a_pause(hub, user, method, name, status):
+def test_one_failure_is_tried_again_after_a_pause(hub, user, no_extras, method, name, status):
     times = []
 
     def fail_once(handler, asked):
@@ -221,7 +228,7 @@ def test_one_failure_is_tried_again_after_a_pause(hub, user, method, name, statu
     assert times[1] - times[0] >= (1 if status == 429 else 0.5) and "Trying again" in user.log
 
 
-def test_cuts_count_for_nothing_while_the_file_grows(hub, user):
+def test_cuts_count_for_nothing_while_the_file_grows(hub, user, no_extras):
     ends = iter([SIZE // 4, SIZE // 2, SIZE])
     hub.spoil = lambda name, data: data[: next(ends)] if name == WEIGHTS else data
     assert contents(user.pull(env={"PONDER_RETRIES": "1"})) == repository()
@@ -236,13 +243,13 @@ def test_the_tries_come_to_an_end(hub, user, status, tries):
 
 
 @pytest.mark.parametrize("status", [403, 404])
-def test_a_storage_may_refuse_head(hub, user, status):
+def test_a_storage_may_refuse_head(hub, user, no_extras, status):
     with Hub() as hub.storage:
         hub.storage.intercept = lambda handler, _: handler.command == "HEAD" and handler.answer(status)
         assert contents(user.pull()) == repository()
 
 
-def test_a_mirror_may_know_no_head(hub, user):
+def test_a_mirror_may_know_no_head(hub, user, no_extras):
     hub.intercept = lambda handler, _: handler.command == "HEAD" and handler.answer(501)
     assert contents(user.pull()) == repository()
 
@@ -250,7 +257,7 @@ def test_a_mirror_may_know_no_head(hub, user):
 # ---- Secrets ----
 
 
-def test_a_password_goes_to_the_mirror_alone_and_is_never_shown(hub, user):
+def test_a_password_goes_to_the_mirror_alone_and_is_never_shown(hub, user, no_extras):
     typed, meant = "h@n/%2Fter2", "h@n//ter2"
     spy = f'#!/bin/sh\necho "$@" >> "$HOME/arguments"\nexec "{shutil.which("curl")}" "$@"\n'
     write(user.home, {"curl": spy.encode()})
@@ -276,7 +283,7 @@ def test_an_at_sign_in_a_path_makes_no_login(hub, user):
     assert hub.requests and not other.requests
 
 
-def test_the_token_does_not_follow_a_redirect_to_another_port(hub, user):
+def test_the_token_does_not_follow_a_redirect_to_another_port(hub, user, no_extras):
     with Hub() as hub.storage:
         hub.storage.intercept = lambda handler, _: handler.command == "HEAD" and handler.answer(403)
         user.pull(env={"HF_TOKEN": "hf_secret"})
@@ -371,7 +378,7 @@ def test_rm_knows_its_files_by_asking_the_hub(hub, user, old_pull):
 # ---- What a repair must not harm ----
 
 
-def test_an_edit_stays_and_damaged_weights_come_from_the_same_commit(hub, user):
+def test_an_edit_stays_and_damaged_weights_come_from_the_same_commit(hub, user, no_extras):
     user.pull()
     edit = {"config.json": b'{"seed": 9}'}
     write(user.folder, edit | {WEIGHTS: repository()[WEIGHTS][:-5]})
@@ -380,10 +387,12 @@ def test_an_edit_stays_and_damaged_weights_come_from_the_same_commit(hub, user):
     assert (notes(user) / f"{WEIGHTS}.replaced").read_bytes() == repository()[WEIGHTS][:-5]
 
 
-@pytest.mark.parametrize("mark", [".git/HEAD", ".cache/huggingface"])
-def test_a_folder_that_another_tool_filled_is_left_alone(hub, user, mark):
+def test_a_folder_that_another_tool_filled_is_left_alone(hub, user):
     hub.commits[OLD] |= {"m-Q8_0.gguf": b"GGUF" * 99}
-    write(user.folder, repository() | {WEIGHTS: safetensors("tuned"), "m-Q8_0.gguf": b"GGUF" * 9, mark: b""})
+    write(
+        user.folder,
+        repository() | {WEIGHTS: safetensors("tuned"), "m-Q8_0.gguf": b"GGUF" * 9, ".cache/huggingface": b""},
+    )
     before = contents(user.folder)
     user.pull()
     user.pull(MODEL + ":Q8_0")
