@@ -22,7 +22,7 @@ void replace_all(Text *out, Slice text, char from, const char *to) {
 // Only a character's second byte has a narrowed range, and that range always includes 80 or BF. So it is
 // enough to try two endings.
 bool begins_character(const char *bytes, int n) {
-    char low[] = "\x80\x80\x80\x80", high[4] = "\xbf\xbf\xbf\xbf";
+    char low[] = "\x80\x80\x80\x80", high[] = "\xbf\xbf\xbf\xbf";
     memcpy(low, bytes, n);
     memcpy(high, bytes, n);
     return utf8_length(low, 4) || utf8_length(high, 4);
