@@ -72,6 +72,8 @@ typedef struct {
     const char *steer;               // FILE or FILE:SCALE, whose vectors are added to the residual stream
     const char *prefix_cache_dir;    // a folder that keeps cached prefixes for the next start,
     int64_t prefix_cache_dir_bytes;  // and its limit
+
+    bool exact_inputs;  // pass over the instruction set that rounds them to BF16, as a session always does
 } Options;
 
 // ---- 3. Requests ------------------------------------------------------------
@@ -154,6 +156,7 @@ typedef struct {
     bool (*abandoned)(void *context);  // or NULL. The engine's thread asks before each step
     void *context;
     Hooks hooks;
+    bool no_disk_cache;  // nothing of it goes into prefix_cache_dir
 } Request;
 
 typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;

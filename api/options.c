@@ -549,6 +549,7 @@ bool ask_read(Ask *ask, const cJSON *body, Problem *p) {
     read_stops(ask, fields, p);
     read_thinking(ask, fields, p);
     ask->request.cache_salt = read_salt(fields, p);
+    ask->request.no_disk_cache = !field_bool(p, fields, "cache_prompt", true);
     read_report(ask, fields, p);
 
     // From what, and in what form.

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 #include "api/terminal.h"
-#include "lib/digest.h"
+#include "lib/checksum.h"
 #include "load/disk.h"
 
 #define CHAT_FORMAT "ponder-chat"

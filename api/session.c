@@ -15,6 +15,9 @@ Session *session_open(const char *model, const Options *options, Error *error) {
     o.max_num_seqs = 1;
     o.speculate = SPECULATE_NONE;
 
+    // To whoever compares its numbers with another program's, rounding would look like a fault.
+    o.exact_inputs = true;
+
     Session *s = allocate(1, sizeof *s);
     s->checkpoint =
         checkpoint_open(model, o.dummy_weights ? HUB_CONFIG : HUB_EVERYTHING, o.hf_overrides, error);

@@ -140,9 +140,6 @@ static bool trace_ids(const Settings *s, Session *session, const Tokens *ids, co
 }
 
 static Session *open_on_cpu(const Settings *s, Error *error) {
-    // One instruction set rounds a product's inputs to BF16, which a comparison would take for a fault.
-    if (!environment_or("PONDER_SIMD", NULL)) setenv("PONDER_SIMD", "exact", true);
-
     Options options = s->engine;
     if (options.device == DEVICE_AUTO) options.device = DEVICE_CPU;
     return session_open(s->model, &options, error);

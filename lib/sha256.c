@@ -78,7 +78,7 @@ void sha256_add(Sha256 *s, const void *bytes, size_t length) {
     }
 }
 
-Digest sha256_digest(Sha256 s) {
+static Digest finish(Sha256 s) {
     // The padding is a 1 bit, then zeros, then the length in bits as the last eight bytes of a block.
     const uint64_t bits = 8 * s.length;
     sha256_add(&s, &(uint8_t){0x80}, 1);
@@ -86,6 +86,21 @@ Digest sha256_digest(Sha256 s) {
     for (int shift = 56; shift >= 0; shift -= 8) sha256_add(&s, &(uint8_t){(uint8_t)(bits >> shift)}, 1);
 
     Digest digest;
-    for (int i = 0; i < 8; i++) snprintf(digest.hex + 8 * i, 9, "%08x", (unsigned)s.state[i]);
+    for (int i = 0; i < 32; i++) digest.bytes[i] = (uint8_t)(s.state[i / 4] >> (24 - i % 4 * 8));
     return digest;
 }
+
+HexDigest sha256_hex(Sha256 s) {
+    const Digest digest = finish(s);
+    HexDigest text;
+    for (int i = 0; i < 32; i++) snprintf(text.hex + 2 * i, 3, "%02x", digest.bytes[i]);
+    return text;
+}
+
+Digest sha256(const void *bytes, size_t length) {
+    Sha256 s = sha256_start();
+    sha256_add(&s, bytes, length);
+    return finish(s);
+}
+
+bool digests_are_equal(const Digest *a, const Digest *b) { return !memcmp(a, b, sizeof *a); }

@@ -13,11 +13,18 @@ typedef struct {
 } Sha256;
 
 typedef struct {
-    char hex[SHA256_DIGITS + 1];  // in lower case
+    uint8_t bytes[32];
 } Digest;
+
+typedef struct {
+    char hex[SHA256_DIGITS + 1];  // in lower case
+} HexDigest;
+
+Digest sha256(const void *bytes, size_t length);  // in one piece
+bool digests_are_equal(const Digest *a, const Digest *b);
 
 Sha256 sha256_start(void);
 void sha256_add(Sha256 *s, const void *bytes, size_t length);
-Digest sha256_digest(Sha256 s);  // of the bytes so far
+HexDigest sha256_hex(Sha256 s);  // of the bytes so far
 
 #endif

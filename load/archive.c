@@ -139,7 +139,7 @@ struct Trail {
 };
 
 Trail *trail_open(Archive *a, const Request *request, const Tokens *tokens, const int *snapshots) {
-    if (!a) return NULL;
+    if (!a || request->no_disk_cache) return NULL;
     Trail *t = allocate(1, sizeof *t);
     *t = (Trail){.archive = a,
                  .tokens = tokens,

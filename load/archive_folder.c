@@ -25,6 +25,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/checksum.h"
+
 #define INNER_FOLDER "ponder-prefixes"
 #define PARTIAL "partial"
 #define LEDGER "ledger"

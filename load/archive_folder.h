@@ -3,7 +3,7 @@
 #define PONDER_ARCHIVE_FOLDER_H
 
 #include "core.h"
-#include "lib/digest.h"
+#include "lib/sha256.h"
 
 typedef struct {              // says what a page, or the state at a page's end, was computed from
     Digest parent;            // the key of the page before. The first page has one of the model and the salt

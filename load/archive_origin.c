@@ -13,7 +13,7 @@
 #include <link.h>
 #endif
 
-#include "lib/digest.h"
+#include "lib/checksum.h"
 #include "load/checkpoint.h"
 #include "load/files.h"
 #include "load/gguf.h"
@@ -120,6 +120,7 @@ void origin_add_model(Text *out, const Model *last, const Options *o) {
     // A CPU's own name would count its threads too.
     if (!info->is_gpu) {
         text_put(out, o->device == DEVICE_PLAIN ? "plain loops" : cpu_choose(&(Error){0})->name);
+        if (o->exact_inputs && !environment_or("PONDER_SIMD", NULL)) text_put(out, ", with exact inputs");
         return;
     }
     for (const Model *m = last; m; m = m->previous)

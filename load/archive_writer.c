@@ -1,17 +1,18 @@
 /* archive_writer.c: takes pages and states from the device to the archive's folder, with no step waiting.
  *
  * Something that is to be saved stays where it is, in the prefix cache, until the disk is nearly ready for
- * it. So a prompt of any length is saved whole, through a small buffer. A task goes through three queues:
+ * it. So a prompt of any length is saved whole, through a small buffer. A chore goes through three queues:
  *
  *     to_check  -------------->  to_copy  ------------------------>  to_write  -------------->
  *               is it on disk             device to buffer, while              buffer to disk
  *               already?                  the buffer has room
  *
  * The writer's thread does the first and the last. The copy needs the device, so the engine's thread makes it
- * at the end of each step, and the writer's only while the engine rests. No queue lets a task overtake, so a
+ * at the end of each step, and the writer's only while the engine rests. No queue lets a chore overtake, so a
  * page reaches the disk before those that follow it. If the engine needs a page back before it has been
  * copied, the engine wins, and the page is not saved. */
 #include "load/archive_writer.h"
+#include "lib/threads.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -21,21 +22,21 @@
 
 enum { BUFFER_BYTES = 64 << 20 };  // the last copy may go past this
 
-typedef struct Task {
+typedef struct Chore {
     Cell cell;
     Entry entry;
     bool is_new;    // it was just computed, and replaces any file of its name, which may be damaged
     void *content;  // once it is copied
-    struct Task *next;
-} Task;
+    struct Chore *next;
+} Chore;
 
 typedef struct {
-    Task *first, *last;
+    Chore *first, *last;
 } Queue;
 
-typedef struct {  // what is known of a page, or a slot
-    Digest key;   // of the entry that it holds, or zeros
-    Task *task;   // that is saving that entry, or NULL
+typedef struct {   // what is known of a page, or a slot
+    Digest key;    // of the entry that it holds, or zeros
+    Chore *chore;  // that is saving that entry, or NULL
 } Record;
 
 struct Writer {
@@ -48,27 +49,27 @@ struct Writer {
     pthread_cond_t has_work;
     Record *records;  // (pages + slots)
     Queue to_check, to_copy, to_write;
-    size_t buffered;  // the bytes of the tasks' contents
+    size_t buffered;  // the bytes of the chores' contents
     bool is_stepping, is_closing;
     ArchiveCounts counts;
 };
 
 // ---- Tasks. All of these need the lock ----
 
-static void queue_add(Queue *q, Task *task) {
-    task->next = NULL;
+static void queue_add(Queue *q, Chore *chore) {
+    chore->next = NULL;
     if (q->first) {
-        q->last->next = task;
+        q->last->next = chore;
     } else {
-        q->first = task;
+        q->first = chore;
     }
-    q->last = task;
+    q->last = chore;
 }
 
-static Task *queue_take(Queue *q) {
-    Task *task = q->first;
-    q->first = task->next;
-    return task;
+static Chore *queue_take(Queue *q) {
+    Chore *chore = q->first;
+    q->first = chore->next;
+    return chore;
 }
 
 static int count_cells(const Model *m) { return m->info.n_pages + m->info.n_slots; }
@@ -77,45 +78,45 @@ static Record *record_of(const Writer *w, Cell cell) {
     return &w->records[cell.is_slot ? w->model->info.n_pages + cell.number : cell.number];
 }
 
-static void end_task(Writer *w, Task *task) {
-    Record *record = record_of(w, task->cell);
-    if (record->task == task) record->task = NULL;
-    if (task->content) w->buffered -= task->entry.size;
+static void end_chore(Writer *w, Chore *chore) {
+    Record *record = record_of(w, chore->cell);
+    if (record->chore == chore) record->chore = NULL;
+    if (chore->content) w->buffered -= chore->entry.size;
     w->counts.pending--;
-    free(task->content);
-    free(task);
+    free(chore->content);
+    free(chore);
 }
 
 static void copy_next(Writer *w) {
-    Task *task = queue_take(&w->to_copy);
-    bool is_forgotten = record_of(w, task->cell)->task != task;
+    Chore *chore = queue_take(&w->to_copy);
+    bool is_forgotten = record_of(w, chore->cell)->chore != chore;
     if (is_forgotten) {
-        end_task(w, task);
+        end_chore(w, chore);
         return;
     }
 
-    task->content = reallocate(NULL, task->entry.size, 1);
-    w->buffered += task->entry.size;
-    if (memory_read_cell(task->content, w->model, task->cell)) {
-        queue_add(&w->to_write, task);
+    chore->content = reallocate(NULL, chore->entry.size, 1);
+    w->buffered += chore->entry.size;
+    if (memory_read_cell(chore->content, w->model, chore->cell)) {
+        queue_add(&w->to_write, chore);
     } else {
-        end_task(w, task);
+        end_chore(w, chore);
     }
 }
 
 // ---- The writer's thread. It lets go of the lock for each use of the disk ----
 
 static void check_next(Writer *w) {
-    Task *task = w->to_check.first;  // it stays in the queue meanwhile, so that none overtakes it
+    Chore *chore = w->to_check.first;  // it stays in the queue meanwhile, so that none overtakes it
     pthread_mutex_unlock(&w->lock);
-    bool is_saved = !task->is_new && folder_touch(w->folder, &task->entry.key);
+    bool is_saved = !chore->is_new && folder_touch(w->folder, &chore->entry.key);
     pthread_mutex_lock(&w->lock);
 
     queue_take(&w->to_check);
     if (is_saved) {
-        end_task(w, task);
+        end_chore(w, chore);
     } else {
-        queue_add(&w->to_copy, task);
+        queue_add(&w->to_copy, chore);
     }
 }
 
@@ -125,15 +126,15 @@ static void warn_once(Writer *w, const Error *error) {
 }
 
 static void write_next(Writer *w) {
-    Task *task = queue_take(&w->to_write);
+    Chore *chore = queue_take(&w->to_write);
     pthread_mutex_unlock(&w->lock);
     Error error;
-    bool ok = folder_write(w->folder, &task->entry, task->content, &error);
+    bool ok = folder_write(w->folder, &chore->entry, chore->content, &error);
     if (!ok) warn_once(w, &error);
     pthread_mutex_lock(&w->lock);
 
     if (!ok) w->counts.failures++;
-    end_task(w, task);
+    end_chore(w, chore);
 }
 
 static void *writer_thread(void *writer) {
@@ -185,17 +186,17 @@ void writer_save(Writer *w, Cell cell, const Entry *entry, bool was_read) {
     pthread_mutex_lock(&w->lock);
     Record *record = record_of(w, cell);
 
-    // Behind a disk that hangs, tasks for forgotten cells would pile up without end.
-    if (!record->task && w->counts.pending < 2 * count_cells(w->model)) {
-        Task *task = allocate(1, sizeof *task);
+    // Behind a disk that hangs, chores for forgotten cells would pile up without end.
+    if (!record->chore && w->counts.pending < 2 * count_cells(w->model)) {
+        Chore *chore = allocate(1, sizeof *chore);
         bool is_known = was_read || digests_are_equal(&record->key, &entry->key);
-        *task = (Task){.cell = cell, .entry = *entry, .is_new = !is_known};
-        *record = (Record){.key = entry->key, .task = task};
+        *chore = (Chore){.cell = cell, .entry = *entry, .is_new = !is_known};
+        *record = (Record){.key = entry->key, .chore = chore};
         w->counts.pending++;
 
         // With nothing ahead of it to check, a new one can be copied in this very step.
-        bool is_ready = task->is_new && !w->to_check.first;
-        queue_add(is_ready ? &w->to_copy : &w->to_check, task);
+        bool is_ready = chore->is_new && !w->to_check.first;
+        queue_add(is_ready ? &w->to_copy : &w->to_check, chore);
     }
     pthread_mutex_unlock(&w->lock);
 }
@@ -223,7 +224,7 @@ Writer *writer_open(const Folder *folder, const Model *model, Error *error) {
     pthread_mutex_init(&w->lock, NULL);
     pthread_cond_init(&w->has_work, NULL);
 
-    int failure = pthread_create(&w->thread, NULL, writer_thread, w);
+    int failure = thread_start(&w->thread, USUAL_STACK, writer_thread, w);
     if (!failure) return w;
     error_set(error, "cannot start its thread: %s", strerror(failure));
     writer_free(w);

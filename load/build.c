@@ -52,7 +52,8 @@ static Model *start_stage(const Config *c, Placement place, int stage, const Opt
     } else if (place.device == DEVICE_PLAIN) {
         b = plain_open();
     } else {
-        const CpuKernels *kernels = place.is_reference ? cpu_choose_exact() : cpu_choose(error);
+        bool is_exact = place.is_reference || (o->exact_inputs && !environment_or("PONDER_SIMD", NULL));
+        const CpuKernels *kernels = is_exact ? cpu_choose_exact() : cpu_choose(error);
         b = kernels ? kernels->open(o->threads) : NULL;
     }
     if (!b) return NULL;

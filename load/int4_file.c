@@ -23,6 +23,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/checksum.h"
 #include "lib/tables.h"
 #include "load/gguf.h"
 #include "load/int4.h"
@@ -45,22 +46,17 @@ _Static_assert(sizeof(Header) == INT4_HEADER_BYTES, "the plan leaves this much r
 
 static uint64_t hash_number(uint64_t hash, uint64_t number) { return scramble(hash ^ number); }
 
-// Eight words are hashed side by side, which keeps up with memory. Each step can be undone, so no change to
-// one word goes unseen.
+// Of all that follows the header.
 static uint64_t checksum_of(const char *bytes, size_t size) {
-    uint64_t lanes[8] = {0};
+    Checksum sum = {0};
     Progress progress = progress_start();
-    for (size_t at = sizeof(Header); at < size; at += sizeof lanes) {
-        if (at % STRETCH == 0)
-            progress_show(&progress, "ponder: checking the int4 weights, %.0f%%",
-                          100 * (double)at / (double)size);
-
-        uint64_t words[COUNT(lanes)];
-        memcpy(words, bytes + at, sizeof words);
-        for (size_t i = 0; i < COUNT(lanes); i++) lanes[i] = hash_number(lanes[i], words[i]);
+    for (size_t at = sizeof(Header); at < size; at += STRETCH) {
+        progress_show(&progress, "ponder: checking the int4 weights, %.0f%%",
+                      100 * (double)at / (double)size);
+        checksum_add(&sum, bytes + at, MIN(size - at, STRETCH));
     }
     progress_end(&progress);
-    return hash_bytes(0, (Slice){.data = (const char *)lanes, .length = sizeof lanes});
+    return checksum_end(&sum);
 }
 
 static uint64_t hash_files(const Checkpoint *c) {

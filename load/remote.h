@@ -12,8 +12,8 @@ typedef struct {     // what the hub says of a file
     int64_t first;   // where in the file the body begins,
     int64_t length;  // and the body's length; -1 if not told
     char commit[COMMIT_LENGTH + 1];
-    char label[128];  // the ETag, which changes whenever the file does
-    Digest sha256;    // or empty
+    char label[128];   // the ETag, which changes whenever the file does
+    HexDigest sha256;  // or empty
 
     double pause;         // the seconds that it asks us to wait
     bool was_redirected;  // the status is that of the last server on the way

@@ -220,7 +220,7 @@ static bool is_right(const Transfer *t) {
         return form == WELL_FORMED ||
                fail(d->error, "what %s sent as %s is not of that format: try again later", remote_name().text,
                     t->name);
-    return !strcmp(sha256_digest(t->hash).hex, t->published->sha256.hex) ||
+    return !strcmp(sha256_hex(t->hash).hex, t->published->sha256.hex) ||
            fail(d->error, "%s from %s does not have the SHA-256 that was announced: try again later", t->name,
                 remote_name().text);
 }
@@ -283,7 +283,7 @@ TransferEnd transfer_file(const Download *d, const char *name, const HubHeaders 
 
 enum { MAX_COMPARED_BYTES = 32 << 20 };
 
-static bool hash_on_hub(Digest *digest, const Download *d, const char *name, int64_t size) {
+static bool hash_on_hub(HexDigest *digest, const Download *d, const char *name, int64_t size) {
     for (int failures = 0;;) {
         Curl curl;
         HubHeaders h;
@@ -298,7 +298,7 @@ static bool hash_on_hub(Digest *digest, const Download *d, const char *name, int
         }
         curl_finish(&curl);
 
-        *digest = sha256_digest(hash);
+        *digest = sha256_hex(hash);
         if (h.status == 200 && (int64_t)hash.length == size) return true;
         error_set(d->error, "%s did not send all of %s of %s: try again later", remote_name().text, name,
                   d->model);
@@ -319,10 +319,10 @@ bool transfer_compare(Likeness *likeness, const Download *d, const char *name, c
         return true;
     }
 
-    Digest theirs = published->sha256;
+    HexDigest theirs = published->sha256;
     if (!has_sha256(published) && !hash_on_hub(&theirs, d, name, published->size)) return false;
     Sha256 ours = sha256_start();
     if (!verify_hash(&ours, path, name, d->error)) return false;
-    if (!strcmp(sha256_digest(ours).hex, theirs.hex)) *likeness = SAME;
+    if (!strcmp(sha256_hex(ours).hex, theirs.hex)) *likeness = SAME;
     return true;
 }

@@ -130,6 +130,11 @@ def test_salts_never_cross(models, tmp_path):
         assert ask(server, prompt(70), cache_salt="a")[0] == 64
 
 
+def test_a_request_that_wants_no_cache_leaves_nothing_on_disk(models, tmp_path):
+    ask_once(models / "qwen3", tmp_path, prompt(70), fields={"cache_prompt": False})
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and path.stat().st_size > 1000]
+
+
 def test_an_entry_is_tied_to_all_that_decides_its_bits(models, tmp_path):
     model, folder = shutil.copytree(models / "drafter", tmp_path / "model"), tmp_path / "cache"
     checkpoints.write_safetensors(tmp_path / "steer.safetensors", steering_vectors("qwen3_5"))

@@ -1,5 +1,6 @@
 /* test_digest.c: SHA-256 against Python's hashlib, and the checksum against damage. */
-#include "lib/digest.h"
+#include "lib/checksum.h"
+#include "lib/sha256.h"
 #include "tests/test.h"
 
 // hashlib.sha256(b"".join(hashlib.sha256(bytes(range(n))).digest() for n in range(200))).hexdigest()

@@ -326,6 +326,15 @@ def test_a_trace_outlives_its_engine_and_shows_the_steering(ponder, models, tmp_
         assert steered.complete(ids, temperature=0).token_ids != plain.token_ids
 
 
+def test_a_trace_takes_no_instruction_set_that_rounds(ponder, models, monkeypatch):
+    def logits(simd):
+        monkeypatch.setenv("PONDER_SIMD", simd)
+        with ponder.Engine(models / "qwen3", **ON_CPU) as engine:
+            return engine.trace("Two plus two is Four, and so on")["logits"]
+
+    np.testing.assert_array_equal(logits(""), logits("exact"))
+
+
 # ---- Threads, collection, closing and Ctrl-C ----
 
 

@@ -67,6 +67,7 @@ class Options(Structure):
         steer=c_char_p,
         prefix_cache_dir=c_char_p,
         prefix_cache_dir_bytes=c_int64,
+        exact_inputs=c_bool,
     )
 
 
