@@ -168,17 +168,17 @@ static bool count_body(void *connection, size_t bytes) {
 static void send_outgoing(Connection *c, bool may_wait) {
     Text *out = &c->outgoing;
     size_t done = 0;
-    bool is_late = false;
+    double timeout = c->server->options->timeout, waited = 0;
     while (done < out->length && !c->gone) {
         ssize_t sent = send(c->socket, out->data + done, out->length - done, 0);
         if (sent >= 0) {
             done += sent;
-            is_late = false;
-        } else if (errno != EAGAIN || is_late) {
+            waited = 0;
+        } else if (errno != EAGAIN || waited >= timeout) {
             c->gone = true;
-        } else if (may_wait) {  // the socket has no room, so sleep until it has
-            struct pollfd room = {.fd = c->socket, .events = POLLOUT};
-            is_late = poll(&room, 1, (int)ceil(1000 * c->server->options->timeout)) == 0;
+        } else if (may_wait) {  // poll wakes only for much room, so look now and then for a little
+            poll(&(struct pollfd){.fd = c->socket, .events = POLLOUT}, 1, (int)ceil(1000 * timeout / 16));
+            waited += timeout / 16;
         } else {
             break;
         }
@@ -240,7 +240,7 @@ static void send_chunk(Connection *c, bool last, bool may_wait) {
 
 // A client that leaves must not keep the model working, and there are two ways to notice. A stream finds
 // that a write fails. But nothing is written while a request is queued, or if it is not streamed, so the
-// other way is to peek at the socket without waiting: one that is closed reads as 0 bytes.
+// other way is to ask the socket whether the client has closed its end.
 static bool flush_stream(Exchange *x, bool may_wait) {
     Connection *c = (Connection *)x;
     send_chunk(c, false, may_wait);
@@ -249,9 +249,7 @@ static bool flush_stream(Exchange *x, bool may_wait) {
 
 static bool client_left(void *exchange) {
     Connection *c = exchange;
-    char byte;
-    ssize_t n = recv(c->socket, &byte, 1, MSG_PEEK);
-    return c->gone || n == 0 || (n < 0 && errno != EAGAIN);
+    return c->gone || has_hung_up(c->socket);
 }
 
 // Sends what the handler has left in the exchange: a whole reply, the end of a stream, or a problem.
@@ -504,8 +502,8 @@ static void accept_until_stopped(Server *server, int listener) {
 static void on_signal(int number) {
     (void)number;
     int saved = errno;
-    signal(SIGINT, SIG_DFL);
-    signal(SIGTERM, SIG_DFL);
+    signal(SIGINT, end_by_signal);
+    signal(SIGTERM, end_by_signal);
     if (write(stop_pipe[1], "", 1) < 0) _exit(1);
     errno = saved;
 }

@@ -82,8 +82,16 @@ static void stop_after_failure(const Error *cause) {
     kill(getpid(), SIGTERM);
 }
 
+// A download or a load may be long, and `docker stop` must end it.
+static void obey_signals(void) {
+    if (getpid() != 1) return;
+    signal(SIGINT, end_by_signal);
+    signal(SIGTERM, end_by_signal);
+}
+
 // The port is taken first: a clash should show before a download or a long load, not after.
 bool command_serve(Settings *s, Error *error) {
+    obey_signals();
     int listener = server_bind(&s->server, error);
     if (listener < 0) return false;
     if (!service_open(s, error)) return false;
@@ -97,6 +105,7 @@ bool command_serve(Settings *s, Error *error) {
 }
 
 bool command_pull(Settings *s, Error *error) {
+    obey_signals();
     Path folder;
     if (!checkpoint_pull(&folder, s->model, s->engine.hf_overrides, error)) return false;
     puts(folder.text);

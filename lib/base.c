@@ -13,6 +13,8 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -261,6 +263,28 @@ bool file_read(Text *out, const char *path, size_t limit, Error *error) {
     bool ok = read_whole(out, file, path, limit, error);
     close(file);
     return ok;
+}
+
+#ifndef POLLRDHUP
+#define POLLRDHUP 0  // Linux must be asked. macOS says POLLHUP of its own accord
+#endif
+
+bool has_hung_up(int socket) {
+    struct pollfd state = {.fd = socket, .events = POLLIN | POLLRDHUP};
+    return poll(&state, 1, 0) > 0 && state.revents != POLLIN;
+}
+
+void end_by_signal(int number) {
+    // A signal is held back while its handler runs.
+    sigset_t only;
+    sigemptyset(&only);
+    sigaddset(&only, number);
+    signal(number, SIG_DFL);
+    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
+    raise(number);
+
+    // Linux spares process 1 any signal that has no handler. This is the status that a shell would report.
+    _exit(128 + number);
 }
 
 const char *environment_or(const char *name, const char *otherwise) {

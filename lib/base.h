@@ -86,6 +86,12 @@ bool file_read(Text *out, const char *path, size_t limit, Error *error);
 // A clone made without Git LFS (Large File Storage) holds a few lines of text in place of each large file.
 bool is_lfs_pointer(const char *bytes, size_t length);
 
+// Whether the other end has closed a socket, even behind bytes that are yet to be read. It does not wait.
+bool has_hung_up(int socket);
+// A handler that ends the process as the signal would by default. It works in a container's first process
+// too.
+void end_by_signal(int number);
+
 const char *environment_or(const char *name, const char *otherwise);  // an empty variable counts as unset
 
 double clock_seconds(void);  // monotonic

@@ -9,6 +9,7 @@ import resource
 import signal
 import socket
 import subprocess
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -295,6 +296,53 @@ def test_sigterm_lets_replies_finish_and_a_second_does_not(models):
         wait_until(lambda: "stopping" in server.log, "it has heard")
         server.process.terminate()
         assert server.process.wait(120) == -signal.SIGTERM
+
+
+def test_a_second_sigterm_ends_a_containers_first_process(models, tmp_path):
+    apart = "unshare --user --map-root-user --pid --fork --kill-child"
+    if subprocess.run(f"{apart} true", shell=True, capture_output=True).returncode:
+        pytest.skip("this system gives no namespace of process ids")
+    wrapper = tmp_path / "contained"
+    wrapper.write_text(f'#!/bin/sh\nexec {apart} "{PONDER}" "$@"\n')
+    wrapper.chmod(0o755)
+    server = Server(models / "qwen3-far", binary=wrapper)
+    try:
+        pid = int(subprocess.check_output(["ps", "-o", "pid=", "--ppid", str(server.process.pid)]))
+        with server.begin(TEXT, stream=True, **ENDLESS) as busy:
+            busy.recv(1)
+            os.kill(pid, signal.SIGTERM)
+            wait_until(lambda: "stopping" in server.log, "it has heard")
+            os.kill(pid, signal.SIGTERM)
+            assert server.process.wait(10) == 128 + signal.SIGTERM
+    finally:
+        server.process.kill()
+
+
+def test_a_client_that_sends_one_more_byte_and_closes_is_cancelled(models):
+    with Server(models / "qwen3-far") as server:
+        with server.begin(TEXT, **ENDLESS) as connection:
+            wait_until(lambda: server.metric("num_requests_running") == 1, "it runs")
+            connection.sendall(b"\n")
+            so_far = server.metric("generation_tokens_total")
+            wait_until(lambda: server.metric("generation_tokens_total") > so_far + 10, "it runs on after the byte")
+        deadline = time.monotonic() + 20
+        while server.metric("num_requests_running"):
+            assert time.monotonic() < deadline
+        assert server.metric("generation_tokens_total") < ENDLESS["max_tokens"]
+
+
+def test_a_client_that_reads_nothing_gets_one_timeout_and_a_slow_one_gets_its_reply(models):
+    with Server(models / "mimic", "--timeout", 1) as server:
+        large = {"prompt": "a" * 4_000_000}  # its ids are more than the sockets can hold
+        with server.begin("/tokenize", **large) as deaf:
+            deaf.recv(1, socket.MSG_PEEK)
+            time.sleep(1.9)
+            assert not read_to_end(deaf).endswith(b"}")
+        with server.begin("/tokenize", **large) as slow:
+            for _ in range(8):
+                slow.recv(200_000, socket.MSG_WAITALL)
+                time.sleep(0.2)
+            assert read_to_end(slow).endswith(b"}")
 
 
 # ---- Many at once ----
