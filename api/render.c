@@ -9,6 +9,7 @@
 #include <ctype.h>
 
 #include "api/conversation.h"
+#include "api/seams.h"
 
 enum { MAX_MESSAGES = 100000 };
 
@@ -129,6 +130,21 @@ static void describe_tools(cJSON *variables, const Habits *habits) {
     text_free(&description);
 }
 
+// A template may make a control token of a role, as in '<|' + role + '|>', or of any word that no client
+// wrote.
+static void vouch_for_words(cJSON *variables, const Chat *chat) {
+    for (cJSON *v = variables->child; v; v = v->next) {
+        if (!cJSON_IsString(v)) continue;
+        bool is_default = json_is(chat->variables, v->string, v->valuestring);
+        if (is_default || find_effort(v->valuestring) != EFFORT_UNSAID) v->type |= JINJA_OWN;
+    }
+
+    for (cJSON *message = json_get(variables, "messages")->child; message; message = message->next) {
+        cJSON *role = json_get(message, "role");
+        if (role) role->type |= JINJA_OWN;
+    }
+}
+
 static bool render(Text *out, const Chat *chat, cJSON *variables, bool generation_prompt, Problem *p) {
     unsigned mends = mends_for(chat, variables);
     ask_for_thought(variables, &chat->habits);
@@ -138,9 +154,16 @@ static bool render(Text *out, const Chat *chat, cJSON *variables, bool generatio
     json_set(variables, "add_generation_prompt", cJSON_CreateBool(generation_prompt));
 
     bool for_tools = chat->tool_template && json_get(variables, "tools");
+    const Template *template = for_tools ? chat->tool_template : chat->template;
+    vouch_for_words(variables, chat);
+    Text text = {0}, origins = {0};
     Error error;
-    if (!jinja_render(out, for_tools ? chat->tool_template : chat->template, variables, &error))
-        return refuse(p, "messages", "the chat template refused the request: %s", error.message);
+    bool ok = jinja_render_traced(&text, &origins, template, variables, &error);
+    if (ok) disarm_seams(out, chat->tokenizer, text_slice(&text), text_slice(&origins).data);
+    text_free(&text);
+    text_free(&origins);
+    if (!ok) return refuse(p, "messages", "the chat template refused the request: %s", error.message);
+
     prompt_mend(out, mends, &chat->habits);
     return true;
 }

@@ -88,6 +88,7 @@ typedef struct {
     Error *error;
     int line;  // of the source, for an error's message
     Text *out;
+    Text origins;  // of each byte of `out`. Those past its end are the template's own
 
     ArenaBlock *blocks;  // the arena, newest first
     size_t used;         // its bytes
@@ -157,6 +158,14 @@ static void run_add(Run *r, const char *bytes, size_t length) {
 
 static void run_put(Run *r, const char *string) { run_add(r, string, strlen(string)); }
 
+// Gives the origins of the output from `start` on, to be read or written.
+static char *run_origins(Run *r, size_t start) {
+    static const char own[256] = {ORIGIN_OWN};
+    while (r->origins.length < r->out->length)
+        text_add(&r->origins, own, MIN(sizeof own, r->out->length - r->origins.length));
+    return (char *)text_slice(&r->origins).data + start;
+}
+
 // U+0000 is spelt C0 80, as in json.h, so that no string holds a NUL.
 static void run_put_code(Run *r, int code_point) {
     run_reserve(r, 4);
@@ -203,6 +212,7 @@ typedef struct Builtin Builtin;
 struct Value {
     ValueType type : 8;
     bool markup;  // a string that has passed the filter `safe`
+    bool given;   // a string that is all one piece of a variable. One with a `spare` has its origins there
     int length;   // bytes of a string, or items
     union {
         int64_t integer;  // also a boolean, and a range's start
@@ -221,6 +231,11 @@ struct Value {
         Scope *scope;        // where a macro was defined
         const Value *self;   // what a method was taken from
     };
+};
+
+struct Spare {  // the unused end of a buffer, which several values may share
+    char *next, *end;
+    size_t room;  // the buffer's size. A string's has a second half, with the origin of each byte
 };
 
 #define NO_VALUE ((Value){.type = MISSING})
@@ -274,10 +289,44 @@ static Value string_of(const char *string) {
 // Cuts the output off at `start`, and returns what was cut. This is how a new string is made.
 static Value string_take(Run *r, size_t start) {
     size_t length = r->out->length - start;
-    char *copy = run_allocate(r, length + 1);
+    size_t room = length + 1;
+    bool has_origins = r->origins.length > start;
+    Spare *spare = run_allocate(r, sizeof(Spare) + (has_origins ? 2 * room : room));
+    char *copy = (char *)(spare + 1);
+    *spare = (Spare){.next = copy + length, .end = copy + length, .room = room};
+
     memcpy(copy, text_slice(r->out).data + start, length);
+    if (has_origins) {
+        memcpy(copy + room, run_origins(r, start), length);
+        text_truncate(&r->origins, start);
+    }
     text_truncate(r->out, start);
-    return (Value){.type = STRING, .text = copy, .length = (int)length};
+    return (Value){.type = STRING, .text = copy, .length = (int)length, .spare = has_origins ? spare : NULL};
+}
+
+// Writes the origins that a string's bytes have when it is put after something else.
+static void copy_origins(char *out, Value s) {
+    if (!s.length) return;
+    if (s.spare) {
+        memcpy(out, s.text + s.spare->room, s.length);
+    } else {
+        memset(out, s.given ? ORIGIN_GIVEN : ORIGIN_OWN, s.length);
+    }
+    if (out[0] == ORIGIN_GIVEN) out[0] = ORIGIN_SEAM;
+}
+
+static void string_print(Run *r, Value s) {
+    size_t start = r->out->length;
+    run_add(r, s.text, s.length);
+    if (s.spare || s.given) copy_origins(run_origins(r, start), s);
+}
+
+// The output from `start` on is `s` in another spelling. If any of that was given, no two bytes are one
+// piece.
+static void note_respelling(Run *r, size_t start, Value s) {
+    bool given = !s.spare && s.given;
+    for (int i = 0; s.spare && i < s.length && !given; i++) given = s.text[s.spare->room + i] != ORIGIN_OWN;
+    if (given) memset(run_origins(r, start), ORIGIN_SEAM, r->out->length - start);
 }
 
 static Value string_part(Value s, int from, int to) {
@@ -373,7 +422,7 @@ static Value string_escape(Run *r, Value s) {
         if (special) {
             run_put(r, entities[special - specials]);
         } else {
-            run_add(r, s.text + i, 1);
+            string_print(r, string_part(s, i, i + 1));
         }
     }
 
@@ -384,14 +433,9 @@ static Value string_escape(Run *r, Value s) {
 
 // ---- 4. Arrays and dicts ----------------------------------------------------
 
-struct Spare {  // the unused end of a buffer, which several values may share
-    char *next, *end;
-};
-
 // Lengthens a string or an array. The first value to grow into spare room takes it, and the shorter values
 // that share the buffer cannot tell. So a loop of `set ns.text = ns.text + more` is linear.
-static void append(Run *r, Value *v, const void *more, int count) {
-    if (!count) return;
+static void grow(Run *r, Value *v, const void *more, int count) {
     size_t unit = v->type == STRING ? 1 : sizeof(Value);
     size_t have = v->length * unit;
     size_t extra = count * unit;
@@ -400,10 +444,12 @@ static void append(Run *r, Value *v, const void *more, int count) {
     bool touches_spare = v->spare && v->spare->next == v->text + have;
     if (!touches_spare || (size_t)(v->spare->end - v->spare->next) < extra) {
         size_t room = (have + extra) / 2 * 3 + 3 * unit;
-        v->spare = run_allocate(r, sizeof(Spare) + room);
-        char *buffer = (char *)(v->spare + 1);
+        Spare *spare = run_allocate(r, sizeof(Spare) + (v->type == STRING ? 2 * room : room));
+        char *buffer = (char *)(spare + 1);
         if (have) memcpy(buffer, v->text, have);
-        *v->spare = (Spare){.next = buffer + have, .end = buffer + room};
+        if (v->type == STRING) copy_origins(buffer + room, *v);
+        *spare = (Spare){.next = buffer + have, .end = buffer + room, .room = room};
+        v->spare = spare;
         v->text = buffer;
     }
 
@@ -414,7 +460,14 @@ static void append(Run *r, Value *v, const void *more, int count) {
     v->length += count;
 }
 
-static void array_push(Run *r, Value *array, Value item) { append(r, array, &item, 1); }
+// Two strings, or two arrays.
+static void append(Run *r, Value *v, Value more) {
+    if (!more.length) return;
+    grow(r, v, more.text, more.length);
+    if (v->type == STRING) copy_origins(v->spare->next - more.length + v->spare->room, more);
+}
+
+static void array_push(Run *r, Value *array, Value item) { grow(r, array, &item, 1); }
 
 // An item of an array or of a range. A range stores none, and computes each.
 static Value array_item(Value v, int i) {
@@ -610,6 +663,7 @@ static void repr_string(Run *r, Value s) {
     // Single quotes, unless double ones save all escaping of quotes.
     char quote = '\'';
     if (memchr(s.text, '\'', s.length) && !memchr(s.text, '"', s.length)) quote = '"';
+    size_t start = r->out->length;
     if (s.markup) run_put(r, "Markup(");
     run_add(r, &quote, 1);
 
@@ -627,6 +681,7 @@ static void repr_string(Run *r, Value s) {
 
     run_add(r, &quote, 1);
     if (s.markup) run_put(r, ")");
+    note_respelling(r, start, s);
 }
 
 static void repr_float(Run *r, Value v) {
@@ -688,7 +743,7 @@ static void repr(Run *r, Value v) {
 // What {{ v }} writes.
 static void value_print(Run *r, Value v) {
     if (v.type == STRING) {
-        run_add(r, v.text, v.length);
+        string_print(r, v);
     } else if (v.type != UNDEFINED) {
         repr(r, v);
     }
@@ -849,7 +904,7 @@ static Value concatenate(Run *r, Value a, Value b) {
         a = string_escape(r, a);
         b = string_escape(r, b);
     }
-    append(r, &a, b.text, b.length);
+    append(r, &a, b);
     return a;
 }
 
@@ -857,14 +912,14 @@ static Value join_as_strings(Run *r, Value a, Value b) {
     a = value_string(r, a);
     b = value_string(r, b);
     a.markup = false;
-    append(r, &a, b.text, b.length);
+    append(r, &a, b);
     return a;
 }
 
 static Value repeat(Run *r, Value sequence, int64_t times) {
     Value result = {.type = sequence.type, .text = ""};
     if (!sequence.length) return result;
-    for (int64_t i = 0; i < times; i++) append(r, &result, sequence.text, sequence.length);
+    for (int64_t i = 0; i < times; i++) append(r, &result, sequence);
     return result;
 }
 
@@ -938,7 +993,7 @@ static Value value_slice(Run *r, Value v, Value start, Value stop, Value step) {
     for (int64_t i = from; backwards ? i > to : i < to; i += stride) {
         Value item = all.items[i];
         if (v.type == STRING) {
-            append(r, &part, item.text, item.length);
+            append(r, &part, item);
         } else {
             array_push(r, &part, item);
         }
@@ -2278,11 +2333,11 @@ static void earn_limits(Run *r, size_t size) {
     r->max_memory = MIN(r->max_memory + MEMORY_PER_BYTE * size, MAX_MEMORY);
 }
 
-static Value import_string(Run *r, const char *string) {
+static Value import_string(Run *r, const char *string, bool given) {
     size_t length = strlen(string);
     if (length > MAX_MEMORY) run_fail(r, "a variable is longer than %d MB", MAX_MEMORY >> 20);
     earn_limits(r, length);
-    return (Value){.type = STRING, .text = string, .length = (int)length};
+    return (Value){.type = STRING, .given = given, .text = string, .length = (int)length};
 }
 
 static Value import_number(const cJSON *json) {
@@ -2297,7 +2352,7 @@ static Value import_number(const cJSON *json) {
 // cJSON's linked lists become arrays and hash tables, once.
 static Value import(Run *r, const cJSON *json) {
     earn_limits(r, SIZE_OF_VALUE);
-    if (cJSON_IsString(json)) return import_string(r, json->valuestring);
+    if (cJSON_IsString(json)) return import_string(r, json->valuestring, !(json->type & JINJA_OWN));
     if (cJSON_IsNumber(json)) return import_number(json);
     if (cJSON_IsBool(json)) return new_boolean(cJSON_IsTrue(json));
     if (!cJSON_IsArray(json) && !cJSON_IsObject(json)) return (Value){.type = NONE};
@@ -2308,7 +2363,7 @@ static Value import(Run *r, const cJSON *json) {
     for (const cJSON *child = json->child; child; child = child->next) {
         Value v = import(r, child);
         if (container.type == DICT) {
-            dict_set(r, container.dict, import_string(r, child->string), v);
+            dict_set(r, container.dict, import_string(r, child->string, true), v);
         } else {
             array_push(r, &container, v);
         }
@@ -2330,7 +2385,7 @@ static bool render(Run *r, const Template *t, const cJSON *variables) {
     return true;
 }
 
-bool jinja_render(Text *out, const Template *t, const cJSON *variables, Error *error) {
+bool jinja_render_traced(Text *out, Text *origins, const Template *t, const cJSON *variables, Error *error) {
     Run r = {
         .error = error,
         .line = 1,
@@ -2344,7 +2399,13 @@ bool jinja_render(Text *out, const Template *t, const cJSON *variables, Error *e
 
     run_release(&r, 0);
     text_truncate(out, ok ? out->length : start);
+    if (ok && origins) text_add(origins, run_origins(&r, start), out->length - start);
+    text_free(&r.origins);
     return ok;
+}
+
+bool jinja_render(Text *out, const Template *t, const cJSON *variables, Error *error) {
+    return jinja_render_traced(out, NULL, t, variables, error);
 }
 
 // ---- 18. How a builtin is called --------------------------------------------
@@ -2446,13 +2507,16 @@ static Value recase(Run *r, Value s, int style) {
     bool upper = style != LOWER;  // for the next character
     int at = 0;
     while (at < s.length) {
+        int first = at;
         int code = string_read_code(s, &at);
         run_spend(r, 2);
         if (code < 0) {  // a stray byte passes through
-            run_add(r, s.text + at - 1, 1);
+            string_print(r, string_part(s, first, at));
             continue;
         }
+        size_t letter = r->out->length;
         run_put_code(r, upper ? utf8proc_toupper(code) : utf8proc_tolower(code));
+        note_respelling(r, letter, string_part(s, first, at));
 
         // In a title, a word starts after each character that has no case.
         bool ends_word = style == TITLE && !utf8proc_islower(code) && !utf8proc_isupper(code);
@@ -2540,12 +2604,12 @@ static Value replace(Run *r, const BuiltinCall *c) {
         int at = string_find(r, s, old, from);
         if (at < 0) break;
 
-        run_add(r, s.text + done, at - done);
+        string_print(r, string_part(s, done, at));
         value_print(r, new);
         done = at + old.length;
         from = old.length ? done : string_next(s, at);  // an empty string is found before each character
     }
-    run_add(r, s.text + done, s.length - done);
+    string_print(r, string_part(s, done, s.length));
     return string_take(r, start);
 }
 
@@ -2889,6 +2953,7 @@ static void put_json_string(Run *r, Value s, bool ascii) {
     size_t start = r->out->length;
     run_reserve(r, 6 * (size_t)s.length + 2);  // at worst each byte becomes \u001f
     json_write(r->out, &string, &(JsonStyle){.ascii = ascii});
+    note_respelling(r, start, s);
     run_spend(r, r->out->length - start);
 }
 

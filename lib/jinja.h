@@ -17,4 +17,14 @@ Template *jinja_parse(Slice source, Error *error);
 bool jinja_render(Text *out, const Template *t, const cJSON *variables, Error *error);
 void jinja_free(Template *t);
 
+// A template cuts and joins the strings that it is given, and so may spell what none of them did. A traced
+// render also appends to `origins` one of these for each byte that it writes.
+enum {
+    ORIGIN_OWN,    // the template's own text
+    ORIGIN_SEAM,   // a variable's, and the first byte of a piece of it
+    ORIGIN_GIVEN,  // a variable's, in which it followed the byte before it here
+};
+enum { JINJA_OWN = 1 << 12 };  // added to a string's cJSON type: it counts as the template's own text
+bool jinja_render_traced(Text *out, Text *origins, const Template *t, const cJSON *variables, Error *error);
+
 #endif
