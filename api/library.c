@@ -44,6 +44,7 @@ static void engine_free(Engine *e) {
     if (e->core) engine_core_close(e->core);
     model_close(e->model);
     checkpoint_close(e->checkpoint);
+    watch_free(&e->inbox.weights);
     free(e);
 }
 
@@ -54,9 +55,11 @@ static Engine *engine_new(const char *model, const Options *options, Error *erro
     if (!e->options.max_queue) e->options.max_queue = 1024;
     inbox_open(&e->inbox);
 
+    watch_begin(&e->inbox.weights);
     HubNeed need = e->options.dummy_weights ? HUB_CONFIG : HUB_EVERYTHING;
     e->checkpoint = checkpoint_open(model, need, e->options.hf_overrides, error);
     if (e->checkpoint) e->model = model_open(e->checkpoint, &e->options, error);
+    watch_end();
     if (!e->checkpoint || !e->model || !checkpoint_read_text(e->checkpoint, error)) {
         engine_free(e);
         return NULL;

@@ -8,6 +8,7 @@
 #include <stdatomic.h>
 
 #include "core.h"
+#include "lib/watch.h"
 
 // macOS declares POSIX's semaphores, but sem_init always fails there. It has a kind of its own.
 #ifdef __APPLE__
@@ -71,6 +72,8 @@ struct Inbox {
     int n_unfinished;  // choices, here or in the engine
     bool closing;
     Statistics statistics;  // as of the last step
+
+    Watchlist weights;  // the files that the model is mapped from. Only the engine's thread looks at them
 };
 
 void inbox_open(Inbox *inbox);

@@ -4,7 +4,9 @@
 #include <unistd.h>
 
 #include "api/commands.h"
+#include "api/keyboard.h"
 #include "lib/calls.h"
+#include "lib/watch.h"
 #include "load/checkpoint.h"
 
 static bool expects_thoughts(const Settings *s) {
@@ -46,7 +48,18 @@ static bool check_defaults(const Service *service, Error *error) {
     return true;
 }
 
+// Reading a mapped file past its end is a bus error. The engine looks before each step, but a file may be cut
+// short in the middle of one. Only the program takes this signal: in the library it is the host's.
+static void on_bus_error(int number) {
+    static const char message[] =
+        "ponder: a file of weights was cut short or became unreadable while in use. " WATCH_ADVICE "\n";
+    keyboard_close();
+    if (write(STDERR_FILENO, message, sizeof message - 1) < 0) end_by_signal(number);
+    _exit(1);
+}
+
 bool service_open(Settings *s, Error *error) {
+    signal(SIGBUS, on_bus_error);
     Service *service = &s->service;
     service->engine = engine_open(s->model, &s->engine, error);
     if (!service->engine) return false;
@@ -74,8 +87,8 @@ static void announce_model(const Service *service) {
 
 static atomic_bool has_device_failed;
 
-// A GPU that has faulted stays broken for as long as the process lasts. So the server stops, as it would at a
-// signal, and whoever watches over it can start another.
+// A GPU that has faulted stays broken for as long as the process lasts, and so do weights that have changed.
+// So the server stops, as it would at a signal, and whoever watches over it can start another.
 static void stop_after_failure(const Error *cause) {
     show_error(cause);
     has_device_failed = true;
@@ -100,7 +113,7 @@ bool command_serve(Settings *s, Error *error) {
     engine_on_failure(s->service.engine, stop_after_failure);
     if (!server_run(listener, &s->server, &s->service, error)) return false;
     if (has_device_failed)
-        return fail(error, "stopped, because the GPU can run nothing more in this process");
+        return fail(error, "stopped, because the model can run nothing more in this process");
     return true;
 }
 

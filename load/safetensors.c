@@ -25,6 +25,7 @@
 #include <unistd.h>
 
 #include "lib/json.h"
+#include "lib/watch.h"
 #include "load/files.h"
 #include "load/names.h"
 
@@ -34,6 +35,7 @@ struct Tensors {
     ARRAY(Slice) files;     // as mapped
     ARRAY(Tensor) tensors;  // sorted by name once all are read
     ARRAY(Slice) narrowed;  // the float32 copies of float64 tensors
+    bool is_read_once;      // so it does not matter if the file changes later
 };
 
 // ---- 1. One tensor ----------------------------------------------------------
@@ -207,6 +209,7 @@ static bool open_file(Tensors *c, const char *folder, const char *name, Error *e
     // The mapping outlives the descriptor.
     Slice whole;
     bool mapped = map_file(&whole, file, path.text, error);
+    if (mapped && !c->is_read_once) watch_file(file, path.text);
     close(file);
     if (!mapped) return false;
     PUSH(&c->files, whole);
@@ -327,6 +330,7 @@ Tensors *tensors_open_file(const char *path, Error *error) {
     if (name > path) snprintf(folder.text, sizeof folder.text, "%.*s", (int)MAX(name - path - 1, 1), path);
 
     Tensors *c = tensors_new();
+    c->is_read_once = true;
     if (open_file(c, folder.text, name, error) && tensors_sort(c, path, error)) return c;
     tensors_close(c);
     return NULL;
