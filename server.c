@@ -502,8 +502,7 @@ static void accept_until_stopped(Server *server, int listener) {
 static void on_signal(int number) {
     (void)number;
     int saved = errno;
-    signal(SIGINT, end_by_signal);
-    signal(SIGTERM, end_by_signal);
+    end_at_next_signal();
     if (write(stop_pipe[1], "", 1) < 0) _exit(1);
     errno = saved;
 }

@@ -9,15 +9,18 @@
 
 static bool read_sources(Chat *chat, const Checkpoint *checkpoint, const char *override, Error *error) {
     if (!override) {
-        text_put(&chat->source, text_slice(&checkpoint->chat_template).data);
-        text_put(&chat->tool_source, text_slice(&checkpoint->tool_template).data);
+        text_add(&chat->source, checkpoint->chat_template.data, checkpoint->chat_template.length);
+        text_add(&chat->tool_source, checkpoint->tool_template.data, checkpoint->tool_template.length);
         if (!chat->source.length) return fail(error, "%s", checkpoint->no_template.message);
         return true;
     }
 
     // An override is a file's name, unless it looks like a template.
-    if (file_exists(override) || (!strstr(override, "{{") && !strstr(override, "{%")))
-        return file_read(&chat->source, override, MAX_TEMPLATE_BYTES, error);
+    if (file_exists(override) || (!strstr(override, "{{") && !strstr(override, "{%"))) {
+        if (!file_read(&chat->source, override, MAX_TEMPLATE_BYTES, error)) return false;
+        if (!chat->source.length) return fail(error, "the chat template %s is empty", override);
+        return true;
+    }
     text_put(&chat->source, override);
     return true;
 }

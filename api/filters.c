@@ -57,7 +57,7 @@ static bool decode_input(Text *out, const Tokenizer *t, Slice input, Error *erro
 static bool convert(Text *out, const Settings *s, const Tokenizer *t, Slice input, Error *error) {
     if (!check_utf8(input, "the input", error)) return false;
     if (s->decode) return decode_input(out, t, input, error);
-    return encode_input(out, t, input, s->pieces, error);
+    return encode_input(out, t, without_byte_order_mark(input), s->pieces, error);
 }
 
 bool command_tokenize(Settings *s, Error *error) {

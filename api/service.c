@@ -54,12 +54,14 @@ static void on_bus_error(int number) {
     static const char message[] =
         "ponder: a file of weights was cut short or became unreadable while in use. " WATCH_ADVICE "\n";
     keyboard_close();
-    if (write(STDERR_FILENO, message, sizeof message - 1) < 0) end_by_signal(number);
+    ssize_t written = write(STDERR_FILENO, message, sizeof message - 1);
+    (void)written;  // there is nobody else to tell
+    (void)number;
     _exit(1);
 }
 
 bool service_open(Settings *s, Error *error) {
-    signal(SIGBUS, on_bus_error);
+    sigaction(SIGBUS, &(struct sigaction){.sa_handler = on_bus_error}, NULL);
     Service *service = &s->service;
     service->engine = engine_open(s->model, &s->engine, error);
     if (!service->engine) return false;
@@ -97,9 +99,7 @@ static void stop_after_failure(const Error *cause) {
 
 // A download or a load may be long, and `docker stop` must end it.
 static void obey_signals(void) {
-    if (getpid() != 1) return;
-    signal(SIGINT, end_by_signal);
-    signal(SIGTERM, end_by_signal);
+    if (getpid() == 1) end_at_next_signal();
 }
 
 // The port is taken first: a clash should show before a download or a long load, not after.

@@ -274,17 +274,17 @@ bool has_hung_up(int socket) {
     return poll(&state, 1, 0) > 0 && state.revents != POLLIN;
 }
 
-void end_by_signal(int number) {
-    // A signal is held back while its handler runs.
-    sigset_t only;
-    sigemptyset(&only);
-    sigaddset(&only, number);
-    signal(number, SIG_DFL);
-    pthread_sigmask(SIG_UNBLOCK, &only, NULL);
-    raise(number);
+static void end_by_signal(int number) {
+    raise(number);  // with no handler by now
 
     // Linux spares process 1 any signal that has no handler. This is the status that a shell would report.
     _exit(128 + number);
+}
+
+void end_at_next_signal(void) {
+    struct sigaction action = {.sa_handler = end_by_signal, .sa_flags = SA_RESETHAND | SA_NODEFER};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
 }
 
 const char *environment_or(const char *name, const char *otherwise) {

@@ -88,9 +88,8 @@ bool is_lfs_pointer(const char *bytes, size_t length);
 
 // Whether the other end has closed a socket, even behind bytes that are yet to be read. It does not wait.
 bool has_hung_up(int socket);
-// A handler that ends the process as the signal would by default. It works in a container's first process
-// too.
-void end_by_signal(int number);
+// SIGINT or SIGTERM will end the process, even if it is a container's first. A handler may call this.
+void end_at_next_signal(void);
 
 const char *environment_or(const char *name, const char *otherwise);  // an empty variable counts as unset
 

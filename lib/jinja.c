@@ -1861,6 +1861,12 @@ Template *jinja_parse(Slice source, Error *error) {
         return NULL;
     }
 
+    // Without its byte order mark, plain text in UTF-16 is valid UTF-8 in which every other byte is a NUL.
+    if (source.length >= 4 && !source.data[1] && !source.data[3]) {
+        error_set(error, "the template is in UTF-16. Save it as UTF-8");
+        return NULL;
+    }
+
     // Steps and memory need no limits here. Both are linear in the source, which has its own.
     Text scratch = {0};
     Parser p = {.run = {.error = error, .line = 1, .out = &scratch, .max_depth = MAX_NESTING}};
@@ -3119,7 +3125,11 @@ static Value format_time(Run *r, const BuiltinCall *c) {
     bool ok = localtime_r(&now, &local) != NULL;
     if (ok && *format) ok = strftime(text, ROOM, format, &local) > 0;
     if (!ok) run_fail(r, "the date does not fit in %d bytes", ROOM);
-    return string_of(text);
+
+    size_t start = r->out->length;
+    run_put(r, text);
+    note_respelling(r, start, c->arg[0]);
+    return string_take(r, start);
 }
 
 // ---- 23. The tables of builtins ---------------------------------------------

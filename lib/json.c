@@ -149,6 +149,20 @@ static const char *scan_number(Scan *s) {
     return NULL;
 }
 
+// What cannot stand between values. The usual slips of a file that was written by hand are told by name.
+static const char *find_slip(const Scan *s) {
+    uint8_t c = *s->at;
+    if (s->at - s->start < 2 && (c == 0 || c >= 0xfe)) return "UTF-16, where it must be UTF-8,";
+    if (c > '~' || (c < ' ' && c != '\n' && c != '\r' && c != '\t')) return "an unexpected character";
+    if (c == '/' || c == '#') return "a comment";
+    if (c == '`') return "a Markdown code fence";
+    if (c != ',') return NULL;
+
+    const char *next = s->at + 1;
+    while (next < s->end && isspace((uint8_t)*next)) next++;
+    return next < s->end && (*next == ']' || *next == '}') ? "a trailing comma" : NULL;
+}
+
 static const char *scan_document(Scan *s) {
     int depth = 0;
     int values = 0;
@@ -159,7 +173,8 @@ static const char *scan_document(Scan *s) {
             if (fault) return fault;
             continue;
         }
-        if (c > '~' || (c < ' ' && c != '\n' && c != '\r' && c != '\t')) return "an unexpected character";
+        const char *slip = find_slip(s);
+        if (slip) return slip;
 
         // The rest is cJSON's to check. Only its cost is bounded here: it recurses at each level, and each
         // value takes 80 bytes in the tree.

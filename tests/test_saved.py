@@ -327,3 +327,35 @@ def test_the_end_of_turn_finishes_a_call_and_a_grammar(mimic_copy):
         asked = {"messages": server.dictate("12"), "temperature": 0, "max_tokens": 9, "return_token_ids": True}
         choice = server.post(CHAT, **asked, response_format=schema)["choices"][0]
         assert choice["token_ids"] == [*b"12", TOKEN_IDS["<|im_end|>"]]
+
+
+# ---- Files from an editor ----
+
+
+@pytest.mark.parametrize(
+    ("saved", "named"),
+    [
+        (lambda text: text.encode("utf-16"), "UTF-16"),
+        (lambda text: text.encode("utf-16-le"), "UTF-16"),
+        (lambda text: ("// made 2024-01-05\n" + text).encode(), "a comment at byte 0"),
+        (lambda text: f"```json\n{text}\n```".encode(), "code fence"),
+        (lambda text: (text.rstrip()[:-1] + ",\r\n}").encode(), "a trailing comma"),
+    ],
+)
+def test_a_slip_in_a_json_file_is_named(folder, saved, named):
+    file = folder / "tokenizer_config.json"
+    file.write_bytes(saved('{"eos_token": "<|im_end|>"}'))
+    done = ponder("tokenize", folder)
+    assert done.returncode == 1 and f"{file.name}: invalid JSON" in done.stderr and named in done.stderr
+
+
+@pytest.mark.parametrize(("saved", "named"), [(b"", "is empty"), ("{{ messages }}".encode("utf-16-le"), "UTF-16")])
+def test_a_template_file_that_would_say_nothing_is_refused(folder, saved, named):
+    (folder / "mine.jinja").write_bytes(saved)
+    request = json.dumps({"messages": [{"role": "user", "content": "Hi"}]})
+    done = ponder("template", folder, "--chat-template", folder / "mine.jinja", stdin=request)
+    assert done.returncode == 1 and named in done.stderr
+
+
+def test_a_byte_order_mark_is_no_token(folder):
+    assert json.loads(ponder("tokenize", folder, stdin="\ufeffHi").stdout) == [*b"Hi"]
