@@ -47,6 +47,11 @@ typedef struct {  // guesses at a sequence's next tokens (section 7)
 
 typedef enum { NOT_WATCHING, FITS_SO_FAR, HAS_STRAYED } Watch;  // of the grammar, over a call in a thought
 
+typedef struct {     // what the scheduler knows of a whole request (section 4)
+    int n_running;   // of its sequences
+    int64_t ticket;  // its place in line: the lowest has waited longest
+} Share;
+
 typedef struct Sequence Sequence;
 struct Sequence {
     Job *job;
@@ -60,7 +65,8 @@ struct Sequence {
     int n_published;  // the leading pages that are in the prefix cache
     int n_matched;    // tokens, not pages, that it found there. A hybrid may use fewer (section 6)
 
-    int64_t arrival;     // its place in the order of all sequences
+    Share share;         // only that of a job's first sequence is used
+    int64_t skip_step;   // the last in which it was passed over
     int64_t retry_step;  // if it found no room: the step in which it looks again
     int64_t last_step;   // that it was in; 0 if none since it was admitted
     bool has_run, finished;
@@ -121,7 +127,7 @@ struct EngineCore {
     uint64_t n_serials;
 
     Sequences waiting, running;
-    int64_t n_steps, n_arrivals;
+    int64_t n_steps, n_tickets;
     double seconds_per_token;  // of prefill, lately
 
     Batch batch;  // this step's, which points to the next five
@@ -418,9 +424,27 @@ static void reuse_prefix(EngineCore *e, Sequence *s) {
 // Replies grow, so the pages may run out. If A needs one and none is free, C is preempted: it gives up its
 // pages and goes to the front of the queue. Once admitted again it runs its tokens so far as a prompt, less
 // what is still in the prefix cache. Its reader notices only a pause.
+//
+// One request may hold a thousand sequences, so it is requests that take turns. A free place goes to the
+// request with the fewest running. One that has none need not wait for a place: it takes one from the request
+// with the most. With four places, when A has many prompts:
+//
+//    A A A A   B arrives   A A A B   C arrives   A A B C   B ends   A A C A
 
 enum { RETRY_STEPS = 8 };   // before a sequence that found no room looks again
 enum { MAX_SKIPPED = 64 };  // how many that do not fit may be overtaken in one step
+
+static Share *share_of(const Sequence *s) { return &s->job->sequences[0].share; }
+
+// A request goes to the back of the line when it arrives, and whenever one of its sequences ends.
+static void take_ticket(EngineCore *e, Share *share) { share->ticket = e->n_tickets++; }
+
+static Sequence *take_out(Sequences *list, int i) {
+    Sequence *s = list->items[i];
+    list->count--;
+    memmove(&list->items[i], &list->items[i + 1], (list->count - i) * sizeof s);
+    return s;
+}
 
 // A job of n choices for each of its prompts joins the queue as that many sequences.
 static void enqueue(EngineCore *e, Job *job) {
@@ -434,12 +458,12 @@ static void enqueue(EngineCore *e, Job *job) {
             .first_choice = &job->sequences[i - i % r->n],
             .n_prompt = n_prompt,
             .n_scored = r->prompt_logprobs >= 0 ? 1 : n_prompt,  // nothing predicts the first token
-            .arrival = e->n_arrivals++,
             .usage = {.prompt = n_prompt},
             .recurrence = {.slot = NO_SLOT, .latest_page = NONE},
         };
         PUSH(&e->waiting, &job->sequences[i]);
     }
+    take_ticket(e, share_of(job->sequences));
 }
 
 // A sequence gets its memory only when its turn comes, so that a long queue is cheap.
@@ -460,56 +484,17 @@ static void start_sequence(EngineCore *e, Sequence *s) {
     if (is_shareable(e, s)) s->trail = trail_open(e->info.archive, r, &s->tokens, e->snapshot_slots);
 }
 
-// Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
-static bool try_to_admit(EngineCore *e, Sequence *s) {
-    if (e->running.count && e->n_steps < s->retry_step) return false;
-    if (!s->stream) start_sequence(e, s);
-
-    reuse_prefix(e, s);
-    if (reserve_pages(e, s, s->tokens.count, e->running.count)) return true;
-
-    release_cache(e, s);
-    s->retry_step = e->n_steps + RETRY_STEPS;
-    return false;
+// The newest sequence of the request that has the most running. The newest has the least work to lose.
+static int next_to_preempt(const EngineCore *e) {
+    int best = 0;
+    for (int i = 1; i < e->running.count; i++)
+        if (share_of(e->running.items[i])->n_running >= share_of(e->running.items[best])->n_running) best = i;
+    return best;
 }
 
-// The other choices of a prompt let the first compute it, and then find it in the prefix cache.
-static bool awaits_first_choice(const Sequence *s) {
-    const Sequence *first = s->first_choice;
-    return first != s && !first->usage.completion && !first->finished;
-}
-
-// Moves sequences from waiting to running: first come, first served, but one that does not fit may be passed.
-static void admit(EngineCore *e) {
-    int most_running = MIN(e->info.limits.max_spans, most_states(e));
-    int64_t oldest_running = INT64_MAX;
-    for (int i = 0; i < e->running.count; i++)
-        oldest_running = MIN(oldest_running, e->running.items[i]->arrival);
-
-    int n_skipped = 0;
-    int i = 0;
-    while (i < e->waiting.count && e->running.count < most_running && n_skipped < MAX_SKIPPED) {
-        Sequence *s = e->waiting.items[i];
-        if (awaits_first_choice(s)) {
-            i++;
-        } else if (try_to_admit(e, s)) {
-            e->waiting.count--;
-            memmove(&e->waiting.items[i], &e->waiting.items[i + 1], (e->waiting.count - i) * sizeof s);
-            PUSH(&e->running, s);
-            oldest_running = MIN(oldest_running, s->arrival);
-        } else if (oldest_running < s->arrival) {
-            i++;  // it has an older sequence to wait for anyway, so meanwhile others may overtake it
-            n_skipped++;
-        } else {
-            break;  // it is the oldest of all. If others went on overtaking it, it would starve
-        }
-    }
-}
-
-// The last to be admitted usually has the least work to lose.
-static void preempt_newest(EngineCore *e) {
-    e->running.count--;
-    Sequence *s = e->running.items[e->running.count];
+static void preempt(EngineCore *e) {
+    Sequence *s = take_out(&e->running, next_to_preempt(e));
+    share_of(s)->n_running--;
     release_cache(e, s);
     s->retry_step = e->n_steps + RETRY_STEPS;
     e->statistics.preemptions++;
@@ -518,6 +503,89 @@ static void preempt_newest(EngineCore *e) {
     PUSH(&e->waiting, s);
     memmove(&e->waiting.items[1], &e->waiting.items[0], (e->waiting.count - 1) * sizeof s);
     e->waiting.items[0] = s;
+}
+
+static bool has_free_place(const EngineCore *e) {
+    return e->running.count < MIN(e->info.limits.max_spans, most_states(e));
+}
+
+// A request with nothing running may take the place, and the pages, of one that has several.
+static bool may_preempt(const EngineCore *e, const Sequence *s) {
+    if (share_of(s)->n_running || !e->running.count) return false;
+    return share_of(e->running.items[next_to_preempt(e)])->n_running > 1;
+}
+
+// Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
+static bool try_to_admit(EngineCore *e, Sequence *s) {
+    if (e->running.count && e->n_steps < s->retry_step) return false;
+    if (!s->stream) start_sequence(e, s);
+
+    reuse_prefix(e, s);
+    while (!has_free_place(e) || !reserve_pages(e, s, s->tokens.count, e->running.count)) {
+        if (!may_preempt(e, s)) {
+            release_cache(e, s);
+            s->retry_step = e->n_steps + RETRY_STEPS;
+            return false;
+        }
+        preempt(e);
+    }
+    return true;
+}
+
+// The other choices of a prompt let the first compute it, and then find it in the prefix cache.
+static bool awaits_first_choice(const Sequence *s) {
+    const Sequence *first = s->first_choice;
+    return first != s && !first->usage.completion && !first->finished;
+}
+
+static bool goes_before(const Share *a, const Share *b) {
+    if (a->n_running != b->n_running) return a->n_running < b->n_running;
+    return a->ticket < b->ticket;
+}
+
+// The waiting sequence whose turn it is, or NULL.
+static Sequence *next_to_admit(const EngineCore *e) {
+    Sequence *best = NULL;
+    for (int i = 0; i < e->waiting.count; i++) {
+        Sequence *s = e->waiting.items[i];
+        if (s->skip_step == e->n_steps || awaits_first_choice(s)) continue;
+        if (!best || goes_before(share_of(s), share_of(best))) best = s;
+    }
+    return best;
+}
+
+static bool is_older_running(const EngineCore *e, const Sequence *s) {
+    for (int i = 0; i < e->running.count; i++)
+        if (share_of(e->running.items[i])->ticket < share_of(s)->ticket) return true;
+    return false;
+}
+
+static void move_to_running(EngineCore *e, Sequence *s) {
+    int i = 0;
+    while (e->waiting.items[i] != s) i++;
+    take_out(&e->waiting, i);
+    PUSH(&e->running, s);
+    share_of(s)->n_running++;
+}
+
+// Moves sequences from waiting to running, each in its turn. One that does not fit may be overtaken, though
+// only by a request that has nothing running.
+static void admit(EngineCore *e) {
+    int n_skipped = 0;
+    while (n_skipped < MAX_SKIPPED) {
+        Sequence *s = next_to_admit(e);
+        if (!s || (n_skipped && share_of(s)->n_running)) break;
+        if (!has_free_place(e) && !may_preempt(e, s)) break;
+
+        if (try_to_admit(e, s)) {
+            move_to_running(e, s);
+        } else if (is_older_running(e, s)) {
+            s->skip_step = e->n_steps;  // it has that one to wait for anyway, so others may overtake it
+            n_skipped++;
+        } else {
+            break;  // it is the oldest of all. If others went on overtaking it, it would starve
+        }
+    }
 }
 
 // Preempts until each sequence that is left has a page for its newest token (and a slot for its state).
@@ -533,7 +601,9 @@ static void make_room(EngineCore *e) {
             n_slots += slots_needed(e, s);
             i++;
         } else {
-            preempt_newest(e);  // which may be s itself
+            preempt(e);  // perhaps s itself, or one that was counted: so count again
+            n_slots = 0;
+            i = 0;
         }
     }
 }
@@ -587,6 +657,9 @@ static void add_chunk(EngineCore *e, Sequence *s, int count, int n_drafts) {
     b->n_spans++;
 }
 
+// A prompt counts as longer, the more sequences its request has running.
+static int64_t weighted_length(const Sequence *s) { return (int64_t)pending(s) * share_of(s)->n_running; }
+
 // Steps alternate between the oldest prompt first and the shortest first. So a short prompt need not wait for
 // a long one to end, and a long one is never starved.
 static Sequence *next_prefill(const EngineCore *e) {
@@ -596,7 +669,7 @@ static Sequence *next_prefill(const EngineCore *e) {
         Sequence *s = e->running.items[i];
         if (s->last_step == e->n_steps) continue;  // it is in this batch already
         if (trail_is_reading(s->trail)) continue;
-        if (!best || (shortest_first && pending(s) < pending(best))) best = s;
+        if (!best || (shortest_first && weighted_length(s) < weighted_length(best))) best = s;
     }
     return best;
 }
@@ -746,15 +819,22 @@ static void end_early(Sequence *s, Finish finish, const char *why) {
     s->finished = true;
 }
 
+// A prompt's first choice scores it for all of them, unless a hook may make them differ.
 static void report_prompt_token(Sequence *s, const Logits *logits) {
-    int id = s->tokens.items[s->n_scored++];
+    const Request *r = &s->job->request;
+    int id = s->tokens.items[s->n_scored];
     Candidate top[MAX_LOGPROBS];
-    Score score = score_token(top, s->job->request.prompt_logprobs, logits, id);
+    Score score = score_token(top, r->prompt_logprobs, logits, id);
+    int n_choices = s->first_choice == s && !is_hooked(s) ? r->n : 1;
 
     Events *out = job_lock(s->job);
-    Event *event = events_add(out, EVENT_PROMPT_TOKEN, s->choice, (Slice){0});
-    event->token = id;
-    attach_score(out, event, score);
+    for (Sequence *choice = s; choice < s + n_choices; choice++) {
+        if (choice->finished) continue;
+        Event *event = events_add(out, EVENT_PROMPT_TOKEN, choice->choice, (Slice){0});
+        event->token = id;
+        attach_score(out, event, score);
+        choice->n_scored++;
+    }
     job_unlock(s->job, false);
 }
 
@@ -912,6 +992,10 @@ static void close_sequence(Sequence *s) {
 static void retire_finished(EngineCore *e) {
     Sequences leaving = {0};
     collect_finished(e, &leaving, &e->running);
+    for (int i = 0; i < leaving.count; i++) {
+        share_of(leaving.items[i])->n_running--;
+        take_ticket(e, share_of(leaving.items[i]));
+    }
     collect_finished(e, &leaving, &e->waiting);
     for (int i = 0; i < leaving.count; i++) release_cache(e, leaving.items[i]);
 

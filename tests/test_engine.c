@@ -114,6 +114,10 @@ static void check_accounts(const EngineCore *e) {
                   "a page being written is shared");
         }
         if (s->recurrence.slot != NO_SLOT) slots[s->recurrence.slot]++;
+
+        int n_running = 0;
+        for (int j = 0; j < e->running.count; j++) n_running += e->running.items[j]->job == s->job;
+        CHECK(share_of(s)->n_running == n_running, "%d run, not %d", n_running, share_of(s)->n_running);
     }
 
     for (int i = 0; i < e->slots.n_touched; i++) {
@@ -173,7 +177,7 @@ static Statistics run_crowd(Engine *e, const Script *scripts, int n_scripts, int
             open++;
         }
         if (e->core->running.count && turn % 41 == 40) {  // for no reason
-            preempt_newest(e->core);
+            preempt(e->core);
             e->core->statistics.preemptions--;
         }
         e->core->seconds_per_token = 0.01 / (1 + random_below(&seed, 4));  // in place of the clock
@@ -352,6 +356,84 @@ TEST(a_prompt_that_does_not_fit_is_overtaken_but_not_starved) {
     close_all(e, jobs, prompts, 4);
 }
 
+static Request request_for(const Engine *e, const Tokens *prompts, int n_prompts, int n, int max_tokens) {
+    Request r = engine_defaults(e);
+    r.prompts = prompts;
+    r.n_prompts = n_prompts;
+    r.n = n;
+    r.rules.max_tokens = max_tokens;
+    r.rules.ignore_eos = true;
+    return r;
+}
+
+static Job *submit(Engine *e, Request r) { return engine_submit(e, &r, &(Refusal){0}, &(Error){0}); }
+
+TEST(a_small_request_waits_a_few_steps_beside_a_large_one) {
+    static const struct {
+        const char *why, *model;
+        int n_prompts, n, max_tokens, places, pages;
+    } cases[] = {
+        {"short replies", "qwen3", 1000, 1, 2, 8, 0},
+        {"long replies in every place", "qwen3", 1000, 1, 150, 8, 0},
+        {"long replies in every page", "qwen3", 1000, 1, 150, 8, 8},
+        {"many choices", "qwen3", 1, 100, 150, 8, 0},
+        {"a single place", "qwen3", 1000, 1, 2, 1, 0},
+        {"a hybrid", "qwen3_5", 1000, 1, 150, 8, 0},
+    };
+    int ids[70] = {0};
+    Tokens prompts[1000];
+    for (size_t i = 0; i < COUNT(prompts); i++) prompts[i] = (Tokens){.items = ids, .count = 5};
+    Tokens own = {.items = ids, .count = COUNT(ids)};
+
+    for (size_t i = 0; i < COUNT(cases); i++) {
+        Options options = {.threads = 1, .dummy_weights = true, .max_num_seqs = cases[i].places};
+        options.max_queue = 1024;
+        Engine *e = open_tiny(cases[i].model, options);
+        if (cases[i].pages) shrink(&e->core->pages, cases[i].pages, 3);
+        Job *large = submit(e, request_for(e, prompts, cases[i].n_prompts, cases[i].n, cases[i].max_tokens));
+        for (int step = 0; step < 5; step++) take_step(e);
+
+        Client small = {.job = submit(e, request_for(e, &own, 1, 1, 1))};
+        int n_steps = 0;
+        for (; !read_events(&small); n_steps++) {
+            e->core->seconds_per_token = 1e-9;
+            take_step(e);
+            check_accounts(e->core);
+        }
+        CHECK(n_steps <= 2, "%s: it took %d steps", cases[i].why, n_steps);
+        job_close(small.job);
+        close_all(e, &large, &(Tokens){0}, 1);
+    }
+}
+
+TEST(a_prompt_is_scored_once_for_all_its_choices) {
+    Engine *e = open_tiny("qwen3", (Options){.threads = 1});
+    int ids[100];
+    for (int i = 0; i < 100; i++) ids[i] = 10 + i;
+    Request r = request_for(e, &(Tokens){.items = ids, .count = 100}, 1, 32, 1);
+    r.prompt_logprobs = 1;
+    Job *job = submit(e, r);
+
+    int n_rows = 0;
+    do {
+        take_step(e);
+        n_rows += e->core->batch.n_outputs;
+    } while (e->inbox.n_unfinished);
+    CHECK(n_rows == 99 + 32, "%d rows of logits", n_rows);
+
+    // Each choice still hears of every token.
+    int counts[32] = {0};
+    double sums[32] = {0};
+    for (const Event *event; (event = job_next(job));) {
+        if (event->kind != EVENT_PROMPT_TOKEN) continue;
+        counts[event->choice]++;
+        sums[event->choice] += event->score.logprob + event->score.top[0].value;
+    }
+    for (int i = 0; i < 32; i++) CHECK(counts[i] == 99 && sums[i] == sums[0], "choice %d differs", i);
+    job_close(job);
+    engine_free(e);
+}
+
 TEST(a_reply_flows_while_a_prefix_is_read_from_disk) {
     Path folder = path_join(test_folder(), "flowing");
     Options options = {.threads = 1, .dummy_weights = true, .prefix_cache_dir = folder.text};
@@ -387,7 +469,7 @@ TEST(prompts_run_in_chunks_beside_the_decodes) {
         int counts[3] = {0};
         for (int i = 0; i < e->core->batch.n_spans; i++) {
             const Chunk *chunk = &e->core->chunks[i];
-            counts[chunk->sequence->arrival] = chunk->span->count;
+            counts[share_of(chunk->sequence)->ticket] = chunk->span->count;
         }
         CHECK(!memcmp(counts, expected[step], sizeof counts), "step %d ran %d, %d and %d tokens", step + 1,
               counts[0], counts[1], counts[2]);
