@@ -286,12 +286,20 @@ static Value string_of(const char *string) {
     return (Value){.type = STRING, .text = string, .length = (int)strlen(string)};
 }
 
+// A buffer of `room` bytes follows it. Origins count as memory, but cost the template no steps.
+static Spare *new_spare(Run *r, size_t room, bool with_origins) {
+    size_t origins = with_origins ? room : 0;
+    Spare *spare = run_allocate(r, sizeof(Spare) + room + origins);
+    r->steps -= origins / BYTES_PER_STEP;
+    return spare;
+}
+
 // Cuts the output off at `start`, and returns what was cut. This is how a new string is made.
 static Value string_take(Run *r, size_t start) {
     size_t length = r->out->length - start;
     size_t room = length + 1;
     bool has_origins = r->origins.length > start;
-    Spare *spare = run_allocate(r, sizeof(Spare) + (has_origins ? 2 * room : room));
+    Spare *spare = new_spare(r, room, has_origins);
     char *copy = (char *)(spare + 1);
     *spare = (Spare){.next = copy + length, .end = copy + length, .room = room};
 
@@ -444,7 +452,7 @@ static void grow(Run *r, Value *v, const void *more, int count) {
     bool touches_spare = v->spare && v->spare->next == v->text + have;
     if (!touches_spare || (size_t)(v->spare->end - v->spare->next) < extra) {
         size_t room = (have + extra) / 2 * 3 + 3 * unit;
-        Spare *spare = run_allocate(r, sizeof(Spare) + (v->type == STRING ? 2 * room : room));
+        Spare *spare = new_spare(r, room, v->type == STRING);
         char *buffer = (char *)(spare + 1);
         if (have) memcpy(buffer, v->text, have);
         if (v->type == STRING) copy_origins(buffer + room, *v);
