@@ -47,9 +47,10 @@ typedef struct {  // guesses at a sequence's next tokens (section 7)
 
 typedef enum { NOT_WATCHING, FITS_SO_FAR, HAS_STRAYED } Watch;  // of the grammar, over a call in a thought
 
-typedef struct {     // what the scheduler knows of a whole request (section 4)
-    int n_running;   // of its sequences
-    int64_t ticket;  // its place in line: the lowest has waited longest
+typedef struct {          // what the scheduler knows of a whole request (section 4)
+    int n_running;        // of its sequences
+    int64_t ticket;       // its place in line: the lowest has waited longest
+    double mask_seconds;  // spent on its masks in this step
 } Share;
 
 typedef struct Sequence Sequence;
@@ -75,6 +76,7 @@ struct Sequence {
     void *constraint;  // its place in the request's grammar, or NULL
     int frame;         // a token that may come next though the grammar knows nothing of it, or NONE
     Watch watch;
+    uint64_t *mask;  // for its next draw, if that was made before the step; else NULL
     Stream *stream;
     Usage usage;
     double start_time;
@@ -129,6 +131,7 @@ struct EngineCore {
     Sequences waiting, running;
     int64_t n_steps, n_tickets;
     double seconds_per_token;  // of prefill, lately
+    double most_mask_seconds;  // for one request in one step
 
     Batch batch;  // this step's, which points to the next five
     Token *tokens;
@@ -667,7 +670,7 @@ static Sequence *next_prefill(const EngineCore *e) {
     Sequence *best = NULL;
     for (int i = 0; i < e->running.count; i++) {
         Sequence *s = e->running.items[i];
-        if (s->last_step == e->n_steps) continue;  // it is in this batch already
+        if (s->last_step == e->n_steps || pending(s) == 1) continue;  // it has had its turn in this step
         if (trail_is_reading(s->trail)) continue;
         if (!best || (shortest_first && weighted_length(s) < weighted_length(best))) best = s;
     }
@@ -683,6 +686,22 @@ static int prefill_budget(const EngineCore *e) {
     return MAX(affordable, at_least);
 }
 
+static const uint64_t *make_mask(EngineCore *e, const Sequence *s);  // section 5
+
+// A grammar's mask can take milliseconds, and the whole step waits for it. So in company a request has only
+// so much time for masks. False if that is spent: the sequence then sits this step out.
+static bool prepare_mask(EngineCore *e, Sequence *s) {
+    Share *share = share_of(s);
+    bool is_alone = share->n_running == e->running.count;
+    if (!s->constraint || s->mask || is_alone) return true;
+    if (share->mask_seconds > e->most_mask_seconds) return false;
+
+    double start = clock_seconds();
+    s->mask = duplicate(make_mask(e, s), CEIL_DIV(e->info.vocab_size, 64) * sizeof *s->mask);
+    share->mask_seconds += clock_seconds() - start;
+    return true;
+}
+
 static void build_batch(EngineCore *e) {
     const Limits *limits = &e->info.limits;
     Batch *b = &e->batch;
@@ -692,11 +711,12 @@ static void build_batch(EngineCore *e) {
                  .outputs = e->outputs,
                  .temperatures = e->temperatures};
 
-    // Decodes come first: every reply in progress gets its token.
+    // Decodes come first: every reply in progress gets its token, unless it must wait for its mask.
     choose_drafts(e);
+    for (int i = 0; i < e->running.count; i++) share_of(e->running.items[i])->mask_seconds = 0;
     for (int i = 0; i < e->running.count; i++) {
         Sequence *s = e->running.items[i];
-        if (pending(s) != 1) continue;
+        if (pending(s) != 1 || !prepare_mask(e, s)) continue;
         int n_drafts = schedule_drafts(e, s);
         add_chunk(e, s, 1, n_drafts);
     }
@@ -868,9 +888,11 @@ static int generate(EngineCore *e, Sequence *s, const Logits *logits, double now
     bool is_forced = id >= 0;
     if (!is_forced) {
         double chance = sample_chance(r->sampling.seed, s->choice % r->n, s->usage.completion);
-        int drawn = sample(&s->sampler, logits, make_mask(e, s), chance);
+        int drawn = sample(&s->sampler, logits, s->mask ? s->mask : make_mask(e, s), chance);
         id = stream_fit_token(s->stream, drawn);
     }
+    free(s->mask);
+    s->mask = NULL;
     if (id < 0 || id >= e->info.vocab_size) {
         end_early(s, FINISH_DEAD_END, "the request's masks and grammar allow no token here");
         return NONE;
@@ -982,6 +1004,7 @@ static void close_sequence(Sequence *s) {
     stream_close(s->stream);
     sampler_close(&s->sampler);
     if (s->constraint) s->job->request.constraint.end(s->constraint);
+    free(s->mask);
     free(s->tokens.items);
     free(s->page_table.items);
     lookup_close(s->drafts.lookup);
@@ -1032,6 +1055,7 @@ EngineCore *engine_core_open(Model *model, const Options *options, const Markers
     *e = (EngineCore){.model = model, .info = *info, .options = *options, .markers = markers, .inbox = inbox};
     start_speculation(e);
     e->seconds_per_token = info->active_flops / (info->is_gpu ? 1e14 : 1e11);  // a guess, until it is timed
+    e->most_mask_seconds = 0.01;
 
     // The cache. Other programs live in a CPU's memory too, so there ended requests keep only 4 GiB of pages.
     double idle_bytes = info->is_gpu || options->cache_bytes ? INFINITY : 0x1p32;

@@ -149,6 +149,7 @@ static void end_choice(void *state) {
 
 static void constrain(Ask *ask, Grammar *grammar, void *(*start)(void *grammar)) {
     index_words(engine_markers(ask->service->engine));
+    if (ask->request.n > 1 || ask->prompts.count > 1) grammar_share_masks(grammar);
     ask->request.constraint = (Constraint){
         .grammar = grammar,
         .start = start,

@@ -65,7 +65,21 @@ typedef struct {
     int min, max;
 } GrammarNode;
 
+typedef struct {              // masks that a grammar's matchers have made for each other (section 6)
+    Numbering stacks;         // the states, each written out with its callers
+    ARRAY(uint64_t *) masks;  // one for each; NULL if it passed the limit on work
+    int64_t n_walks;
+} SharedMasks;
+
+static void forget_masks(SharedMasks *shared) {
+    for (int i = 0; i < shared->masks.count; i++) free(shared->masks.items[i]);
+    free(shared->masks.items);
+    numbering_free(&shared->stacks);
+    *shared = (SharedMasks){.n_walks = shared->n_walks};
+}
+
 struct Grammar {
+    SharedMasks *shared;  // or NULL
     ARRAY(GrammarNode) nodes;
     int start;
     bool has_sets;
@@ -83,6 +97,8 @@ Grammar *grammar_new(void) {
 
 void grammar_free(Grammar *g) {
     if (!g) return;
+    if (g->shared) forget_masks(g->shared);
+    free(g->shared);
     free(g->nodes.items);
     free(g);
 }
@@ -472,9 +488,9 @@ static inline int step(Automaton *a, int state, int byte) {
     return next;
 }
 
-// Forgets all but this state and the callers that it will return to. Returns its new number.
-static int keep_only(Automaton *a, int state) {
-    Automaton small = automaton_new(a->grammar, a->budget);
+// Makes a new automaton of only this state and the callers that it will return to. Returns its number there.
+static int copy_stack(Automaton *small, const Automaton *a, int state) {
+    *small = automaton_new(a->grammar, a->budget);
     bool *needed = allocate(state + 1, sizeof(bool));
     int *new_number = allocate(state + 1, sizeof(int));
 
@@ -496,13 +512,19 @@ static int keep_only(Automaton *a, int state) {
         EarleyItem *items = duplicate(old, n * sizeof(EarleyItem));
         for (int i = 0; i < n; i++)
             if (items[i].origin >= 0) items[i].origin = new_number[items[i].origin];
-        new_number[s] = add_state(&small, items, n);
+        new_number[s] = add_state(small, items, n);
         free(items);
     }
 
     int kept = new_number[state];
     free(needed);
     free(new_number);
+    return kept;
+}
+
+static int keep_only(Automaton *a, int state) {
+    Automaton small;
+    int kept = copy_stack(&small, a, state);
     automaton_free(a);
     *a = small;
     return kept;
@@ -708,19 +730,19 @@ static const struct {
 } tries[] = {{SIZE_MAX, MAX_MASK_WORK}, {3, MAX_MASK_WORK / 4}, {1, INT64_MAX}};
 
 // Sets the bit of each token that the state can take. Returns how many nodes it visited.
-static inline int walk_trie(Matcher *m, size_t longest) {
+static inline int walk_trie(Matcher *m, Automaton *a, int start, size_t longest) {
     const TrieNode *trie = m->index->trie.items;
     const int n_nodes = m->index->trie.count;
     uint64_t *mask = m->mask;
     int *path = m->path;
     memset(mask, 0, m->mask_bytes);
-    path[0] = m->cursor.state;
+    path[0] = start;
 
     int visited = 0;
     for (int i = 0; i < n_nodes; visited++) {
         // Take the node's byte in its parent's state. If that fails, so does every token below it.
         TrieNode node = trie[i];
-        int state = node.depth < longest ? step(&m->automaton, path[node.depth], node.byte) : DEAD;
+        int state = node.depth < longest ? step(a, path[node.depth], node.byte) : DEAD;
         if (state == DEAD) {
             i = node.skip;
             continue;
@@ -737,18 +759,59 @@ static inline int walk_trie(Matcher *m, size_t longest) {
     return visited;
 }
 
+void grammar_share_masks(Grammar *g) { g->shared = allocate(1, sizeof *g->shared); }
+int64_t grammar_shared_walks(const Grammar *g) { return g->shared->n_walks; }
+
+// Each matcher numbers its states in its own way. But two copies of a stack have the same sets.
+static int number_stack(SharedMasks *shared, const Automaton *stack, bool *fresh) {
+    Text key = {0};
+    for (int state = 0; state < stack->states.count; state++) {
+        Slice set = numbering_get(&stack->sets, state);
+        text_add(&key, (const char *)&set.length, sizeof set.length);
+        if (set.length) text_add(&key, set.data, set.length);
+    }
+    int number = numbering_add(&shared->stacks, key.data, key.length, fresh);
+    text_free(&key);
+    return number;
+}
+
+// Fills in the matcher's mask, unless that passes the limit on work. The walk starts from an empty table, so
+// that whether it does depends on the state alone, and never on which reply came to it first.
+static bool find_shared_mask(Matcher *m) {
+    SharedMasks *shared = m->automaton.grammar->shared;
+    size_t n_bytes = shared->stacks.bytes.length + shared->masks.count * m->mask_bytes;
+    if (n_bytes > MAX_CACHE_BYTES) forget_masks(shared);
+
+    Automaton stack;
+    int state = copy_stack(&stack, &m->automaton, m->cursor.state);
+    bool fresh;
+    int number = number_stack(shared, &stack, &fresh);
+    if (fresh) {
+        stack.budget = MAX_MASK_WORK;
+        walk_trie(m, &stack, state, SIZE_MAX);
+        shared->n_walks++;
+        PUSH(&shared->masks, stack.budget < 0 ? NULL : duplicate(m->mask, m->mask_bytes));
+    }
+    automaton_free(&stack);
+
+    const uint64_t *mask = shared->masks.items[number];
+    if (mask) memcpy(m->mask, mask, m->mask_bytes);
+    return mask != NULL;
+}
+
 // What the grammar alone allows.
 static const uint64_t *grammar_mask(Matcher *m) {
     // States recur: inside a string, most tokens lead back to the state that they came from.
     Automaton *a = &m->automaton;
     const uint64_t *kept = a->states.items[m->cursor.state].mask;
     if (kept) return kept;
+    if (a->grammar->shared && find_shared_mask(m)) return m->mask;
 
     a->budget = tries[0].budget;
-    bool is_costly = walk_trie(m, SIZE_MAX) > m->index->trie.count / 64;
+    bool is_costly = walk_trie(m, a, m->cursor.state, SIZE_MAX) > m->index->trie.count / 64;
     for (size_t i = 1; a->budget < 0; i++) {
         a->budget = tries[i].budget;
-        walk_trie(m, tries[i].longest);
+        walk_trie(m, a, m->cursor.state, tries[i].longest);
         is_costly = true;
     }
 

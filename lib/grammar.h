@@ -8,11 +8,15 @@
 
 // ---- Following a grammar ----
 
-typedef struct Grammar Grammar;        // read-only once compiled, so that replies can share it
+typedef struct Grammar Grammar;        // replies can share it. Only its shared masks ever change
 typedef struct TokenIndex TokenIndex;  // the vocabulary as a trie. Read-only; one for a model
 typedef struct Matcher Matcher;        // one reply's position in a grammar
 
 void grammar_free(Grammar *g);  // like the other _free calls here, it takes NULL
+
+// From now on its matchers make each mask once between them. They must have one index, and one thread.
+void grammar_share_masks(Grammar *g);
+int64_t grammar_shared_walks(const Grammar *g);  // how many masks they have made so
 
 // tokens[id] are the bytes of each token, and outlive the index. An empty token is never allowed.
 TokenIndex *token_index_new(const Slice *tokens, int n);

@@ -6,6 +6,7 @@
 #include <sys/file.h>
 
 #include "api/library.c"
+#include "lib/grammar.h"
 #include "load/archive.c"
 #include "tests/test.h"
 
@@ -432,6 +433,86 @@ TEST(a_prompt_is_scored_once_for_all_its_choices) {
     for (int i = 0; i < 32; i++) CHECK(counts[i] == 99 && sums[i] == sums[0], "choice %d differs", i);
     job_close(job);
     engine_free(e);
+}
+
+// A grammar that allows anything, and counts its masks.
+static void *start_counting(void *count) { return count; }
+static bool accept_any(void *count, int id) { return count && id >= 0; }
+static bool is_always_complete(void *count) { return count; }
+static void end_counting(void *count) { (void)count; }
+
+static const uint64_t *count_mask(void *count) {
+    static uint64_t mask[64];
+    memset(mask, 0xff, sizeof mask);
+    ++*(int *)count;
+    for (double start = clock_seconds(); clock_seconds() == start;) continue;  // it takes some time
+    return mask;
+}
+
+TEST(a_reply_does_not_wait_for_all_the_masks_of_another) {
+    Engine *e = open_tiny("qwen3", (Options){.threads = 1, .dummy_weights = true});
+    e->core->most_mask_seconds = 0;
+    Tokens prompt = {0};
+    Job *plain = submit_long(e, &prompt, 1, 10);
+    int n_masks = 0;
+    Request r = request_for(e, &prompt, 1, 8, 3);
+    r.constraint =
+        (Constraint){&n_masks, start_counting, count_mask, accept_any, is_always_complete, end_counting};
+    Job *masked = submit(e, r);
+
+    for (int step = 1; step <= 8 * 3; step++) {
+        take_step(e);
+        int n_tokens = plain->sequences->usage.completion;
+        CHECK(n_masks == step && n_tokens == step, "step %d: %d masks, %d tokens", step, n_masks, n_tokens);
+    }
+    CHECK(e->inbox.n_unfinished == 1, "%d are unfinished", e->inbox.n_unfinished);
+    job_close(masked);
+    close_all(e, &plain, &prompt, 1);
+}
+
+// Brackets around up to five letters: "((ab))".
+static Grammar *nested_letters(void) {
+    Grammar *g = grammar_new();
+    int letters = grammar_forward(g);
+    int letter = grammar_range(g, 'a', 'b', grammar_either(g, letters, END));
+    grammar_define(g, letters, grammar_count(g, 0, 5, letter));
+    int nest = grammar_forward(g);
+    int inside = grammar_call(g, grammar_either(g, nest, letters), grammar_range(g, ')', ')', END));
+    grammar_define(g, nest, grammar_range(g, '(', '(', inside));
+    return grammar_finish(g, nest, &(Error){0});
+}
+
+TEST(choices_share_their_masks_and_get_the_same_as_alone) {
+    static const char *const words[] = {"(", ")", "a", "b", "ab", "))", "a)", "(a", "bbb))"};
+    Slice tokens[COUNT(words)];
+    for (size_t i = 0; i < COUNT(words); i++) tokens[i] = slice_of(words[i]);
+    TokenIndex *index = token_index_new(tokens, COUNT(words));
+    Grammar *own = nested_letters();
+    Grammar *shared = nested_letters();
+    grammar_share_masks(shared);
+
+    uint64_t seed = 1;
+    int n_masks = 0;
+    for (int choice = 0; choice < 500; choice++) {
+        Matcher *a = matcher_new(own, index);
+        Matcher *b = matcher_new(shared, index);
+        while (!matcher_complete(a)) {
+            uint64_t mask = *matcher_allowed(a);
+            CHECK(*matcher_allowed(b) == mask, "choice %d differs", choice);
+            n_masks++;
+            int id = (int)random_below(&seed, COUNT(words));
+            while (!is_allowed(&mask, id)) id = (int)random_below(&seed, COUNT(words));
+            matcher_accept(a, id);
+            matcher_accept(b, id);
+        }
+        matcher_free(a);
+        matcher_free(b);
+    }
+    int n_walks = (int)grammar_shared_walks(shared);
+    CHECK(n_walks && n_walks < n_masks / 20, "%d walks for %d masks", n_walks, n_masks);
+    grammar_free(own);
+    grammar_free(shared);
+    token_index_free(index);
 }
 
 TEST(a_reply_flows_while_a_prefix_is_read_from_disk) {
