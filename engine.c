@@ -953,7 +953,9 @@ static bool run_batch(EngineCore *e, Error *error) {
 
     // The forward pass. With enough prefill in it, its time tells the scheduler what a token costs.
     double start = clock_seconds();
-    bool ok = model_step(e->summaries, e->model, b, error);
+    bool ok = watch_check(&e->inbox->weights, error);  // their files may be written over at any moment
+    if (ok) ok = model_step(e->summaries, e->model, b, error);
+    if (ok) ok = watch_check(&e->inbox->weights, error);
     double now = clock_seconds();
     bool is_bound_by_arithmetic = b->n_tokens - b->n_spans >= 15;  // and not by reading the weights
     if (is_bound_by_arithmetic) e->seconds_per_token = fmax((now - start) / b->n_tokens, 1e-9);

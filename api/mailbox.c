@@ -137,6 +137,7 @@ bool job_is_abandoned(Job *job, int64_t step) {
 void job_release(Job *job) {
     pthread_mutex_lock(&job->lock);
     job->n_live--;
+    if (!job->n_live) job->inbox->n_jobs--;
     job->has_news = true;
     semaphore_post(&job->changed);  // under the lock, since the reader may free the job once it has that
     pthread_mutex_unlock(&job->lock);
@@ -206,7 +207,12 @@ bool inbox_add(Inbox *inbox, Job *job, int64_t most_unfinished) {
 
     // An idle engine takes a job of any size, or a large one could never run.
     bool fits = !inbox->n_unfinished || inbox->n_unfinished + job->n_choices <= most_unfinished;
+
+    // Large jobs cannot shut out one of a single choice: against that, each counts as one.
+    if (job->n_choices == 1 && inbox->n_jobs < most_unfinished) fits = true;
     if (fits) {
+        job->inbox = inbox;
+        inbox->n_jobs++;
         if (inbox->first_arrival) {
             inbox->last_arrival->next_arrival = job;
         } else {

@@ -29,6 +29,7 @@ struct Job {
     Request request;
     int n_choices;
     atomic_bool cancelled;
+    Inbox *inbox;
     Job *next_arrival;  // in the inbox
 
     // The engine's own.
@@ -69,7 +70,8 @@ struct Inbox {
     pthread_mutex_t lock;  // guards all the rest
     pthread_cond_t has_work;
     Job *first_arrival, *last_arrival;
-    int n_unfinished;  // choices, here or in the engine
+    int n_unfinished;   // choices, here or in the engine
+    atomic_int n_jobs;  // that those belong to
     bool closing;
     Statistics statistics;  // as of the last step
 

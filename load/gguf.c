@@ -29,6 +29,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include "lib/watch.h"
 
 enum { HEADER_BYTES = 24, MAX_KEYS = 4096, MAX_TENSORS = 1 << 16, MAX_SHORT_ARRAY = 1024 };
 
@@ -372,6 +373,7 @@ static bool map_file(Gguf *g, Error *error) {
     bool fit = fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size >= HEADER_BYTES;
     void *data = fit ? mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
     int fault = errno;
+    if (data != MAP_FAILED) watch_file(file, g->path.text);
     close(file);
 
     if (!fit) return fail(error, "it is cut short, or no regular file");

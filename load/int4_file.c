@@ -25,6 +25,7 @@
 
 #include "lib/checksum.h"
 #include "lib/tables.h"
+#include "lib/watch.h"
 #include "load/gguf.h"
 #include "load/int4.h"
 
@@ -159,6 +160,7 @@ bool int4_file_read(Int4 *q, const Int4File *f) {
         int file = open(f->places[i].text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
         if (file < 0) continue;
         faults[i] = map_saved(q, file, f->source);
+        if (!faults[i]) watch_file(file, f->places[i].text);
         close(file);
         if (!faults[i]) return true;
     }

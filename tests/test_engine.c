@@ -388,7 +388,7 @@ TEST(a_small_request_waits_a_few_steps_beside_a_large_one) {
 
     for (size_t i = 0; i < COUNT(cases); i++) {
         Options options = {.threads = 1, .dummy_weights = true, .max_num_seqs = cases[i].places};
-        options.max_queue = 1024;
+        options.max_queue = 10;  // the large request fills the queue too
         Engine *e = open_tiny(cases[i].model, options);
         if (cases[i].pages) shrink(&e->core->pages, cases[i].pages, 3);
         Job *large = submit(e, request_for(e, prompts, cases[i].n_prompts, cases[i].n, cases[i].max_tokens));
