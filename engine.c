@@ -518,6 +518,27 @@ static bool may_preempt(const EngineCore *e, const Sequence *s) {
     return share_of(e->running.items[next_to_preempt(e)])->n_running > 1;
 }
 
+static bool is_oldest_of_its_request(const EngineCore *e, int i) {
+    for (int before = 0; before < i; before++)
+        if (e->running.items[before]->job == e->running.items[i]->job) return false;
+    return true;
+}
+
+// Would it fit, if each request were left with its oldest sequence? If not, to preempt would gain nothing.
+static bool could_fit(const EngineCore *e, const Sequence *s) {
+    int n_left = e->pages.n_free + s->page_table.count - CEIL_DIV(s->tokens.count, PAGE_TOKENS);
+    for (int i = 0; i < e->running.count; i++) {
+        const Sequence *other = e->running.items[i];
+        if (is_oldest_of_its_request(e, i)) {
+            n_left--;  // its page to spare
+            continue;
+        }
+        for (int p = 0; p < other->page_table.count; p++)
+            if (e->pages.leases[other->page_table.items[p]].refs == 1) n_left++;
+    }
+    return n_left >= 0;
+}
+
 // Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
 static bool try_to_admit(EngineCore *e, Sequence *s) {
     if (e->running.count && e->n_steps < s->retry_step) return false;
@@ -525,7 +546,7 @@ static bool try_to_admit(EngineCore *e, Sequence *s) {
 
     reuse_prefix(e, s);
     while (!has_free_place(e) || !reserve_pages(e, s, s->tokens.count, e->running.count)) {
-        if (!may_preempt(e, s)) {
+        if (!may_preempt(e, s) || !could_fit(e, s)) {
             release_cache(e, s);
             s->retry_step = e->n_steps + RETRY_STEPS;
             return false;
@@ -571,13 +592,12 @@ static void move_to_running(EngineCore *e, Sequence *s) {
     share_of(s)->n_running++;
 }
 
-// Moves sequences from waiting to running, each in its turn. One that does not fit may be overtaken, though
-// only by a request that has nothing running.
+// Moves sequences from waiting to running, each in its turn. One that does not fit may be overtaken.
 static void admit(EngineCore *e) {
     int n_skipped = 0;
     while (n_skipped < MAX_SKIPPED) {
         Sequence *s = next_to_admit(e);
-        if (!s || (n_skipped && share_of(s)->n_running)) break;
+        if (!s) break;
         if (!has_free_place(e) && !may_preempt(e, s)) break;
 
         if (try_to_admit(e, s)) {
@@ -1371,6 +1391,9 @@ static void choose_drafts(EngineCore *e) {
 // How many of a sequence's drafts go into this step. They must take nobody's pages or slots.
 static int schedule_drafts(EngineCore *e, Sequence *s) {
     int n = MIN(s->drafts.n_chosen, e->info.limits.max_context - s->tokens.count - 1);
+
+    // Each draft that is accepted needs a mask too, and a costly grammar has no time for that.
+    if (share_of(s)->mask_seconds * MAX_GUESSES > e->most_mask_seconds) return 0;
 
     // In a hybrid each draft needs a slot, and may evict a snapshot. So together they get at most a quarter.
     if (is_hybrid(e)) {

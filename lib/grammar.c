@@ -799,13 +799,19 @@ static bool find_shared_mask(Matcher *m) {
     return mask != NULL;
 }
 
+static const uint64_t *keep_mask(Matcher *m) {
+    m->automaton.states.items[m->cursor.state].mask = duplicate(m->mask, m->mask_bytes);
+    m->n_kept_masks++;
+    return m->mask;
+}
+
 // What the grammar alone allows.
 static const uint64_t *grammar_mask(Matcher *m) {
     // States recur: inside a string, most tokens lead back to the state that they came from.
     Automaton *a = &m->automaton;
     const uint64_t *kept = a->states.items[m->cursor.state].mask;
     if (kept) return kept;
-    if (a->grammar->shared && find_shared_mask(m)) return m->mask;
+    if (a->grammar->shared && find_shared_mask(m)) return keep_mask(m);
 
     a->budget = tries[0].budget;
     bool is_costly = walk_trie(m, a, m->cursor.state, SIZE_MAX) > m->index->trie.count / 64;
@@ -815,11 +821,7 @@ static const uint64_t *grammar_mask(Matcher *m) {
         is_costly = true;
     }
 
-    if (is_costly) {
-        a->states.items[m->cursor.state].mask = duplicate(m->mask, m->mask_bytes);
-        m->n_kept_masks++;
-    }
-    return m->mask;
+    return is_costly ? keep_mask(m) : m->mask;
 }
 
 // Clears the bits of the tokens from this node of the trie up to `end`.

@@ -365,7 +365,7 @@ const GgufTensor *gguf_tensor(const Gguf *g, const char *format, ...) {
 
 // ---- 5. Files and shards ----------------------------------------------------
 
-static bool map_file(Gguf *g, Error *error) {
+static bool map_file(Gguf *g, bool is_whole, Error *error) {
     int file = open(g->path.text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // opening a named pipe must not wait
     if (file < 0) return fail(error, "cannot open it: %s", strerror(errno));
 
@@ -373,7 +373,7 @@ static bool map_file(Gguf *g, Error *error) {
     bool fit = fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size >= HEADER_BYTES;
     void *data = fit ? mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
     int fault = errno;
-    if (data != MAP_FAILED) watch_file(file, g->path.text);
+    if (data != MAP_FAILED && is_whole) watch_file(file, g->path.text);  // a part will grow
     close(file);
 
     if (!fit) return fail(error, "it is cut short, or no regular file");
@@ -401,7 +401,7 @@ static Gguf *open_shard(const char *any_shard, int number, Error *error) {
     int count = shard_of(any_shard).count;
     bool ok = count < 2 || file_exists(g->path.text);
     if (!ok) error_set(error, "shard %d of %d is missing", number, count);
-    if (ok) ok = map_file(g, error);
+    if (ok) ok = map_file(g, true, error);
     if (ok) ok = read_keys(g, g->mappings.items[0], error);
     if (ok) ok = check_place(g, error);
     if (ok) return g;
@@ -417,7 +417,7 @@ Gguf *gguf_open_part(const char *path) {
     Gguf *g = allocate(1, sizeof *g);
     snprintf(g->path.text, sizeof g->path.text, "%s", path);
     g->keys = cJSON_CreateObject();
-    if (map_file(g, &(Error){0}) && read_keys(g, g->mappings.items[0], &(Error){0})) return g;
+    if (map_file(g, false, &(Error){0}) && read_keys(g, g->mappings.items[0], &(Error){0})) return g;
 
     gguf_close(g);
     return NULL;

@@ -407,6 +407,32 @@ TEST(a_small_request_waits_a_few_steps_beside_a_large_one) {
     }
 }
 
+TEST(a_prompt_that_cannot_fit_yet_takes_nothing_from_a_batch) {
+    Options options = {.threads = 1, .dummy_weights = true, .max_num_seqs = 8, .max_model_len = 512};
+    Engine *e = open_tiny("qwen3", options);
+    shrink(&e->core->pages, 28, 3);
+    int ids[2][15 * PAGE_TOKENS] = {{0}, {1}};
+    Tokens old = {.items = ids[0], .count = 14 * PAGE_TOKENS - 30};
+    Tokens late = {.items = ids[1], .count = 15 * PAGE_TOKENS};
+    Tokens small[20];
+    for (size_t i = 0; i < COUNT(small); i++) small[i] = (Tokens){.items = ids[0], .count = 5};
+
+    // The old one holds half of the pages. The batch's replies end and are replaced while the late one waits.
+    Job *jobs[3] = {submit(e, request_for(e, &old, 1, 1, 25))};
+    e->core->seconds_per_token = 1e-9;
+    take_step(e);
+    jobs[1] = submit(e, request_for(e, small, COUNT(small), 1, 6));
+    take_step(e);
+    jobs[2] = submit(e, request_for(e, &late, 1, 1, 1));
+    for (int step = 0; step < 12; step++) {
+        e->core->seconds_per_token = 1e-9;
+        take_step(e);
+        CHECK(e->core->batch.n_spans == 8, "step %d ran %d", step, e->core->batch.n_spans);
+    }
+    CHECK(!e->core->statistics.preemptions && !jobs[2]->sequences->has_run, "it was let in by force");
+    close_all(e, jobs, (Tokens[3]){0}, 3);
+}
+
 TEST(a_prompt_is_scored_once_for_all_its_choices) {
     Engine *e = open_tiny("qwen3", (Options){.threads = 1});
     int ids[100];

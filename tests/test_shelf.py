@@ -159,6 +159,13 @@ def test_a_gguf_is_refused_from_its_header(hub, user, models, tmp_path, keys, ch
     say(user, "tokenize", MODEL + ":Q8_0")
 
 
+def test_a_gguf_whose_header_was_read_early_runs_as_soon_as_it_has_come(hub, user, models, tmp_path):
+    keys, tensors = convert(models / "qwen3")
+    file = write_file(tmp_path / "m.gguf", keys | {"general.description": "long" * (9 << 20)}, tensors)
+    hub.commits[OLD] = {"m-Q8_0.gguf": file.read_bytes()}
+    user.pull(MODEL + ":Q8_0", "run", ["hi", "--max-tokens", "1", "--threads", "1", "--device", "cpu"])
+
+
 def test_each_stage_of_a_slow_load_shows_its_progress(user, models, tmp_path):
     (tmp_path / "clock.c").write_text(
         "#include <time.h>\n"
