@@ -274,15 +274,11 @@ bool has_hung_up(int socket) {
     return poll(&state, 1, 0) > 0 && state.revents != POLLIN;
 }
 
-static void end_by_signal(int number) {
-    raise(number);  // with no handler by now
+static void exit_as_if_killed(int number) { _exit(128 + number); }  // the status that a shell would report
 
-    // Linux spares process 1 any signal that has no handler. This is the status that a shell would report.
-    _exit(128 + number);
-}
-
+// Linux spares process 1 any signal that has no handler.
 void end_at_next_signal(void) {
-    struct sigaction action = {.sa_handler = end_by_signal, .sa_flags = SA_RESETHAND | SA_NODEFER};
+    struct sigaction action = {.sa_handler = getpid() == 1 ? exit_as_if_killed : SIG_DFL};
     sigaction(SIGINT, &action, NULL);
     sigaction(SIGTERM, &action, NULL);
 }

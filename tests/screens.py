@@ -19,11 +19,12 @@ class Screen:
         os.set_blocking(self.ours, False)
         self.first_modes = self.modes()
         self.unread = b""
+        streams: dict[str, Any] = {"stdin": self.theirs, "stdout": self.theirs, "stderr": self.theirs}
         self.process = subprocess.Popen(
             [str(word) for word in command],
             start_new_session=True,
             preexec_fn=lambda: fcntl.ioctl(self.theirs, termios.TIOCSCTTY, 0),
-            **({"stdin": self.theirs, "stdout": self.theirs, "stderr": self.theirs} | popen),
+            **(streams | popen),
         )
 
     def __enter__(self) -> "Screen":

@@ -414,7 +414,7 @@ TEST(a_prompt_that_cannot_fit_yet_takes_nothing_from_a_batch) {
     int ids[2][15 * PAGE_TOKENS] = {{0}, {1}};
     Tokens old = {.items = ids[0], .count = 14 * PAGE_TOKENS - 30};
     Tokens late = {.items = ids[1], .count = 15 * PAGE_TOKENS};
-    Tokens small[20];
+    Tokens small[30];
     for (size_t i = 0; i < COUNT(small); i++) small[i] = (Tokens){.items = ids[0], .count = 5};
 
     // The old one holds half of the pages. The batch's replies end and are replaced while the late one waits.

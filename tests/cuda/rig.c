@@ -35,6 +35,7 @@ Model *rig_open(char **arguments, Device device) {
         options = (Options){
             .threads = options.threads, .quantization = options.quantization, .max_num_batched_tokens = 2048};
     options.device = device;
+    options.exact_inputs = true;
     options.dummy_weights = true;
 
     // The checkpoint must outlive the model, so it stays open until the program ends.
