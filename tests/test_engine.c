@@ -259,15 +259,16 @@ TEST(simulated_crowds_keep_the_accounts) {
 }
 
 // Each start finds what the earlier ones left. A step reads one page for a sequence, so that arrivals,
-// preemptions and cancellations fall in the middle of its reading.
-static void check_restarts(const char *name, int pages, int slots, Options options) {
+// preemptions and cancellations fall in the middle of its reading. Returns the tokens that were read.
+static int64_t check_restarts(const char *name, int pages, int slots, Options options) {
     Script scripts[N_SCRIPTS] = {0};
     run_alone(scripts, N_SCRIPTS, name, true);
-    Path folder = path_join(test_folder(), name);
+    Path folder = path_join(test_folder(), options.prefix_cache_dir_bytes ? "small" : name);
     options.prefix_cache_dir = folder.text;
     options.dummy_weights = true;
     options.threads = 1;
 
+    int64_t n_read = 0;
     for (int start = 0; start < 3; start++) {
         // In the second the disk seems to hang, so pages are evicted while they wait to be saved.
         FILE *ledger = start == 1 ? fopen(path_join(folder.text, "ponder-prefixes/ledger").text, "r") : NULL;
@@ -280,15 +281,19 @@ static void check_restarts(const char *name, int pages, int slots, Options optio
         if (start < 2 && slots) shrink(&e->core->slots, slots, 3);
         run_crowd(e, scripts, start ? N_SCRIPTS : N_SCRIPTS / 4, 80);
         if (ledger) fclose(ledger);
-        CHECK(!start || archive_counts(archive).tokens_loaded, "%s, start %d: nothing was read", name, start);
+        if (start) n_read += archive_counts(archive).tokens_loaded;
         engine_free(e);
     }
     for (int i = 0; i < N_SCRIPTS; i++) free(scripts[i].prompt.items);
+    return n_read;
 }
 
 TEST(a_reply_is_the_same_bits_from_a_prefix_on_disk) {
-    check_restarts("qwen3", 10, 0, (Options){.speculate = SPECULATE_NGRAM});
-    check_restarts("qwen3_5", 12, 4, (Options){0});
+    CHECK(check_restarts("qwen3", 10, 0, (Options){.speculate = SPECULATE_NGRAM}), "nothing was read");
+    CHECK(check_restarts("qwen3_5", 12, 4, (Options){0}), "nothing was read");
+    CHECK(check_restarts("drafter", 14, 14, (Options){.speculate = SPECULATE_MTP}), "nothing was read");
+
+    // What is left to read in so small a folder depends on the writer's pace. The replies must not.
     check_restarts("drafter", 14, 14,
                    (Options){.speculate = SPECULATE_MTP, .prefix_cache_dir_bytes = 200000});
 }
