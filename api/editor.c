@@ -15,6 +15,7 @@
 #include "api/console.h"
 #include "api/keyboard.h"
 #include "lib/unicode.h"
+#include "load/disk.h"
 
 #ifdef HAS_LIBEDIT
 #include <histedit.h>
@@ -250,14 +251,6 @@ static Path find_history_file(void) {
     return path;
 }
 
-static void make_folders_above(Path path) {
-    for (char *slash = strchr(path.text + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(path.text, 0700);
-        *slash = '/';
-    }
-}
-
 // Sets *is_foreign if the file holds something else than a history.
 static HistoryW *load_history(const Path *file, bool *is_foreign) {
     HistoryW *history = history_winit();
@@ -278,7 +271,7 @@ static void add_to_history_file(Editor *e, const wchar_t *line) {
     HistEventW event;
     history_w(history, &event, H_ENTER, line);
 
-    make_folders_above(e->history_file);
+    disk_make_folders_above(e->history_file.text, 0700);
     if (is_foreign || history_w(history, &event, H_SAVE, e->history_file.text) < 0) {
         fprintf(stderr, "ponder: warning: the history cannot be kept in %s\n", e->history_file.text);
         e->history_file = (Path){0};

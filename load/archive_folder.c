@@ -26,6 +26,7 @@
 #include <unistd.h>
 
 #include "lib/checksum.h"
+#include "load/disk.h"
 
 #define INNER_FOLDER "ponder-prefixes"
 #define PARTIAL "partial"
@@ -60,16 +61,6 @@ static Header header_of(const Entry *entry, const void *content) {
 static bool system_fault(Error *error) { return fail(error, "%s", strerror(errno)); }
 
 // Makes a folder and those above it. Whatever fails shows when it is opened.
-static void make_folders(const char *path) {
-    char *above = copy_string(path);
-    for (char *slash = strchr(above, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = 0;
-        mkdir(above, 0700);
-        *slash = '/';
-    }
-    free(above);
-}
-
 // Entries hold prompts, and whoever can plant one can change a reply.
 static bool check_privacy(int folder, Error *error) {
     struct stat status;
@@ -111,7 +102,7 @@ static int open_ledger(const Folder *f, Error *error) {
 
 bool folder_open(Folder *f, const char *path, int64_t limit, Error *error) {
     *f = (Folder){.handle = -1, .limit = limit};
-    make_folders(path);
+    disk_make_folders_above(path, 0700);
     int outer = open_private_folder(AT_FDCWD, path, 0, error);
     if (outer < 0) return false;
 

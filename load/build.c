@@ -188,9 +188,7 @@ static double measure_otherwise(Model *last, Loader loader, Quantization quantiz
 
 static double measure_int4(Model *last, Loader loader, double room) {
     // It cannot apply to weights that are packed already.
-    bool is_packed = loader.config->scheme.bits > 0;
-    for (int i = 0; loader.tensors && i < tensors_count(loader.tensors); i++)
-        if (tensors_at(loader.tensors, i)->packing) is_packed = true;
+    bool is_packed = loader.config->scheme.bits > 0 || tensors_have_packed(loader.tensors);
 
     Int4 *q = is_packed ? NULL : int4_outline(loader.config, last->has_drafter, room);
     const double bytes = q ? measure_otherwise(last, loader, QUANTIZE_NONE, q->tensors) : INFINITY;

@@ -108,11 +108,14 @@ bool disk_cannot_write(const char *path, Error *error) {
     return fail(error, "cannot write %s: %s", path, strerror(errno));
 }
 
+void disk_make_folders_above(const char *path, int mode) {
+    for (int i = 0; path[i]; i++)
+        if (i > 0 && path[i] == '/') mkdir(disk_path("%.*s", i, path).text, mode);
+}
+
 // If a folder on the way cannot be made, the last one fails too and says why.
 bool disk_make_folders(const char *path, Error *error) {
-    for (int i = 0; path[i]; i++)
-        if (i > 0 && path[i] == '/') mkdir(disk_path("%.*s", i, path).text, 0777);
-
+    disk_make_folders_above(path, 0777);
     return mkdir(path, 0777) == 0 || folder_exists(path) || disk_cannot_write(path, error);
 }
 

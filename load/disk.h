@@ -25,8 +25,9 @@ int64_t disk_size(const char *path);      // or -1, if it is no regular file or 
 uint64_t disk_stamp(const char *path);    // a hash of its size and the time of its last change; or 0
 bool disk_is_link(const char *path);
 
-bool disk_make_folders(const char *path, Error *error);  // as mkdir -p
-bool disk_cannot_write(const char *path, Error *error);  // says so, with errno's reason, and is false
+void disk_make_folders_above(const char *path, int mode);  // as far as it can
+bool disk_make_folders(const char *path, Error *error);    // as mkdir -p
+bool disk_cannot_write(const char *path, Error *error);    // says so, with errno's reason, and is false
 // Writes a small file, and any folders above it. A reader finds the old text or the new, and never a part.
 bool disk_write_text(const char *path, const char *text, Error *error);
 

@@ -92,9 +92,7 @@ static bool quantize_to_int4(Model *m, const Config *c, const Checkpoint *checkp
 // A GPU's trial makes up weights of the kind that the config names. A GGUF's config names none, and int4 is
 // only an option, so for those two it is told to try packed ones.
 static Config config_for_trial(const Config *c, const Tensors *tensors, const Options *o) {
-    bool is_packed = o->quantization == QUANTIZE_INT4;
-    for (int i = 0; tensors && i < tensors_count(tensors); i++)
-        if (tensors_at(tensors, i)->packing) is_packed = true;
+    bool is_packed = o->quantization == QUANTIZE_INT4 || tensors_have_packed(tensors);
 
     Config tried = *c;
     if (is_packed) {

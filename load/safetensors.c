@@ -344,6 +344,12 @@ const Tensor *tensors_find(const Tensors *c, const char *name) {
 int tensors_count(const Tensors *c) { return c->tensors.count; }
 const Tensor *tensors_at(const Tensors *c, int index) { return &c->tensors.items[index]; }
 
+bool tensors_have_packed(const Tensors *c) {
+    for (int i = 0; c && i < c->tensors.count; i++)
+        if (c->tensors.items[i].packing) return true;
+    return false;
+}
+
 void release_pages(const void *data, size_t bytes) {
     size_t page = sysconf(_SC_PAGESIZE);
     size_t skip = -(uintptr_t)data % page;

@@ -28,6 +28,7 @@ Tensors *tensors_open_file(const char *path, Error *error);      // one that is 
 const Tensor *tensors_find(const Tensors *c, const char *name);  // or NULL
 int tensors_count(const Tensors *c);
 const Tensor *tensors_at(const Tensors *c, int index);
+bool tensors_have_packed(const Tensors *c);  // a matrix of 4 to 8 bits. False for NULL
 void tensors_close(Tensors *c);
 
 // For tensors from another kind of file, whose data their maker keeps. Add each, and then sort them.

@@ -8,6 +8,7 @@ import subprocess
 import time
 
 import pytest
+import test_hub
 from paths import ROOT
 from test_hub import (
     EXTRAS,
@@ -18,7 +19,6 @@ from test_hub import (
     SIZE,
     WEIGHTS,
     Hub,
-    User,
     contents,
     hf_cache,
     repository,
@@ -34,16 +34,7 @@ PATIENT = {"PONDER_RETRIES": ""}  # as a user has it
 TEMPLATE = "chat_template.jinja"
 SHARDS = ("a.safetensors", "b.safetensors")
 
-
-@pytest.fixture
-def hub():
-    with Hub() as server:
-        yield server
-
-
-@pytest.fixture
-def user(tmp_path, hub):
-    return User(tmp_path, hub)
+hub, user = test_hub.hub, test_hub.user  # fixtures
 
 
 @pytest.fixture

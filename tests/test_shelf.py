@@ -6,7 +6,8 @@ import shutil
 import subprocess
 
 import pytest
-from test_hub import MODEL, OFFLINE, OLD, SIZE, WEIGHTS, Hub, User, contents, hf_cache, repository, write
+import test_hub
+from test_hub import MODEL, OFFLINE, OLD, SIZE, WEIGHTS, contents, hf_cache, repository, write
 from write_gguf import convert, write_file
 
 SHARDS = [f"Q8_0/m-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)]
@@ -14,16 +15,7 @@ GGUFS = {
     name: b"GGUF" + name.encode() * 99 for name in ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "x/m-Q4_K_M.gguf", *SHARDS]
 }
 
-
-@pytest.fixture
-def hub():
-    with Hub() as server:
-        yield server
-
-
-@pytest.fixture
-def user(tmp_path, hub):
-    return User(tmp_path, hub)
+hub, user = test_hub.hub, test_hub.user  # fixtures
 
 
 def say(user, command, model=None, *flags, status=0, env=None):
