@@ -490,8 +490,10 @@ static void start_sequence(EngineCore *e, Sequence *s) {
 // The newest sequence of the request that has the most running. The newest has the least work to lose.
 static int next_to_preempt(const EngineCore *e) {
     int best = 0;
-    for (int i = 1; i < e->running.count; i++)
-        if (share_of(e->running.items[i])->n_running >= share_of(e->running.items[best])->n_running) best = i;
+    for (int i = 1; i < e->running.count; i++) {
+        int most = share_of(e->running.items[best])->n_running;
+        if (share_of(e->running.items[i])->n_running >= most) best = i;
+    }
     return best;
 }
 
@@ -526,11 +528,14 @@ static bool is_oldest_of_its_request(const EngineCore *e, int i) {
 
 // Would it fit, if each request were left with its oldest sequence? If not, to preempt would gain nothing.
 static bool could_fit(const EngineCore *e, const Sequence *s) {
-    int n_left = e->pages.n_free + s->page_table.count - CEIL_DIV(s->tokens.count, PAGE_TOKENS);
+    int missing = CEIL_DIV(s->tokens.count, PAGE_TOKENS) - s->page_table.count;
+    int n_left = e->pages.n_free - missing;
+
+    // One that stays needs a page to spare. One that goes frees the pages that it shares with nobody.
     for (int i = 0; i < e->running.count; i++) {
         const Sequence *other = e->running.items[i];
         if (is_oldest_of_its_request(e, i)) {
-            n_left--;  // its page to spare
+            n_left--;
             continue;
         }
         for (int p = 0; p < other->page_table.count; p++)
@@ -545,6 +550,8 @@ static bool try_to_admit(EngineCore *e, Sequence *s) {
     if (!s->stream) start_sequence(e, s);
 
     reuse_prefix(e, s);
+
+    // While it lacks a place or pages, it takes those of a larger request. If it cannot, it waits.
     while (!has_free_place(e) || !reserve_pages(e, s, s->tokens.count, e->running.count)) {
         if (!may_preempt(e, s) || !could_fit(e, s)) {
             release_cache(e, s);
@@ -1036,11 +1043,15 @@ static void close_sequence(Sequence *s) {
 
 static void retire_finished(EngineCore *e) {
     Sequences leaving = {0};
+
+    // Those that ran give up their places, and their requests go to the back of the line.
     collect_finished(e, &leaving, &e->running);
     for (int i = 0; i < leaving.count; i++) {
         share_of(leaving.items[i])->n_running--;
         take_ticket(e, share_of(leaving.items[i]));
     }
+
+    // A waiting one may have lost its reader too.
     collect_finished(e, &leaving, &e->waiting);
     for (int i = 0; i < leaving.count; i++) release_cache(e, leaving.items[i]);
 
@@ -1547,11 +1558,14 @@ static void restore_prefix(EngineCore *e, Sequence *s) {
     int n_pages = s->last_step ? 0 : trail_read_pages(s->trail, s->page_table.items, s->n_published);
     if (n_pages <= s->n_published) return;
 
+    // A hybrid also needs its state at the end of those pages.
     int slot = is_hybrid(e) ? take_slot(e) : NO_SLOT;
     if (!trail_read_state(s->trail, slot)) {
         allocator_release(&e->slots, slot);
         return;
     }
+
+    // Go on from there, and let other sequences share what was read.
     replace_state(e, s, slot);
     s->n_computed = n_pages * PAGE_TOKENS;
     s->n_matched = s->n_computed;
