@@ -60,7 +60,6 @@ static Header header_of(const Entry *entry, const void *content) {
 
 static bool system_fault(Error *error) { return fail(error, "%s", strerror(errno)); }
 
-// Makes a folder and those above it. Whatever fails shows when it is opened.
 // Entries hold prompts, and whoever can plant one can change a reply.
 static bool check_privacy(int folder, Error *error) {
     struct stat status;
@@ -102,7 +101,7 @@ static int open_ledger(const Folder *f, Error *error) {
 
 bool folder_open(Folder *f, const char *path, int64_t limit, Error *error) {
     *f = (Folder){.handle = -1, .limit = limit};
-    disk_make_folders_above(path, 0700);
+    disk_make_folders_above(path, 0700);  // whatever fails shows when it is opened
     int outer = open_private_folder(AT_FDCWD, path, 0, error);
     if (outer < 0) return false;
 
