@@ -121,7 +121,10 @@ static int merge_by_tournament(int *ids, int n, const Vocabulary *v) {
 
 // ---- 2. Pieces --------------------------------------------------------------
 
-enum { SHORT_PIECE = 12 };  // up to this many ids, the plain way is the faster
+enum {
+    SHORT_PIECE = 12,   // up to this many ids, the plain way is the faster
+    WINDOW = 16 << 10,  // the most bytes of a piece that are merged at once
+};
 
 typedef struct {
     const Tokenizer *t;
@@ -150,6 +153,41 @@ static void add_unmerged(Encoder *e, Slice piece) {
     }
 }
 
+// Appends the ids of some text. They are merged where they lie, at the end of the output.
+static void add_merged(Encoder *e, Slice text) {
+    Tokens *out = e->out;
+    int first = out->count;
+    add_unmerged(e, text);
+    int n = out->count - first;
+    if (!n) return;
+
+    int *ids = out->items + first;
+    n = n <= SHORT_PIECE ? merge_plainly(ids, n, e->v) : merge_by_tournament(ids, n, e->v);
+    out->count = first + n;
+}
+
+// A tournament takes 24 bytes for each id, so a piece of megabytes is merged a window at a time. This adds a
+// window to the piece whose ids begin at `first`. Merges may cross into it, so the last few ids are taken
+// apart and merged again with it. If the first of those comes out as it was, then none before it can change.
+static void add_window(Encoder *e, int first, Slice window) {
+    Tokens *out = e->out;
+    int from = out->count;
+    for (int back = 16;; back *= 2) {
+        from = MAX(first, from - back);
+        int was = from > first ? out->items[from] : -1;
+
+        Text again = {0};
+        for (int i = from; i < out->count; i++) vocabulary_put_plain(&again, e->v, out->items[i]);
+        text_add(&again, window.data, window.length);
+        out->count = from;
+        add_merged(e, text_slice(&again));
+        text_free(&again);
+
+        if (from == first || out->items[from] == was) return;
+        window.length = 0;  // it is among the ids now
+    }
+}
+
 static void encode_new_piece(Encoder *e, Slice piece) {
     // Some vocabularies take a piece whole if it is a token, whatever the merges would make of it.
     Tokens *out = e->out;
@@ -157,17 +195,18 @@ static void encode_new_piece(Encoder *e, Slice piece) {
     int whole = e->v->ignore_merges ? vocabulary_find_plain(e->v, piece, &e->scratch) : -1;
     if (whole >= 0) {
         PUSH(out, whole);
+    } else if (piece.length <= WINDOW) {
+        add_merged(e, piece);
     } else {
-        add_unmerged(e, piece);
+        for (const char *at = piece.data, *end = at + piece.length; at < end;) {
+            const char *stop = end - at > WINDOW ? last_character(at, at + WINDOW) : end;
+            add_window(e, first, between(at, stop));
+            at = stop;
+        }
     }
 
-    // The ids are merged where they lie, at the end of the output.
     int n = out->count - first;
-    if (!n) return;
-    int *ids = out->items + first;
-    n = n <= SHORT_PIECE ? merge_plainly(ids, n, e->v) : merge_by_tournament(ids, n, e->v);
-    out->count = first + n;
-    memo_add(&e->memo, piece, ids, n);
+    if (n && piece.length <= WINDOW) memo_add(&e->memo, piece, out->items + first, n);
 }
 
 // Most pieces of a text are repeats, and those are merged only once. This runs for every word, so it is

@@ -269,7 +269,7 @@ void serve_messages(Exchange *x) {
 }
 
 void serve_count_tokens(Exchange *x) {
-    Ask ask = {.service = x->service};
+    Ask ask = {.service = x->service, .only_tokens = true};
     read_anthropic_request(&ask, x->body, &x->problem);
     if (ask_read(&ask, x->body, &x->problem) && ask_prepare(&ask, &x->problem)) {
         begin_object(&x->out, ITEM);

@@ -9,9 +9,11 @@
  *   4. Problems    in the format's own words */
 #include "api/ask.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "api/overflow.h"
 #include "lib/calls.h"
 #include "lib/grammar.h"
 
@@ -42,35 +44,74 @@ static Tokens *add_prompt(Ask *ask, Slice text) {
 
 Tokens *ask_add_ids(Ask *ask) { return add_prompt(ask, (Slice){0}); }
 
-bool ask_add_text(Ask *ask, Slice text, bool add_special, Problem *p) {
-    const Tokenizer *tokenizer = engine_tokenizer(ask->service->engine);
-    Error error;
-    if (!tokenizer_encode(add_prompt(ask, text), tokenizer, text, add_special, &error))
-        return refuse(p, "prompt", "%s", error.message);
-    return true;
+void ask_add_text(Ask *ask, Slice text, bool add_special) {
+    add_prompt(ask, text);
+    ask->add_special = add_special;
 }
 
-bool ask_add_conversation(Ask *ask, Problem *p) {
-    return chat_encode(ask_add_ids(ask), ask->service->chat, &ask->conversation, p);
+static int context_of(const Ask *ask) { return engine_model(ask->service->engine)->limits.max_context; }
+
+// How many tokens truncation leaves to a prompt.
+static int tokens_kept(const Ask *ask) {
+    if (!ask->truncate_to) return INT_MAX;
+    if (ask->truncate_to > 0) return ask->truncate_to;
+
+    // Leave room for the whole reply if it has a limit that can fit, or else for one token.
+    int context = context_of(ask);
+    int max_tokens = ask->request.rules.max_tokens;
+    return context - (max_tokens < context ? max_tokens : 1);
+}
+
+// How far a prompt must be encoded: to where it is sure to be refused, or to be cut off.
+static int tokens_needed(const Ask *ask) {
+    int keep = tokens_kept(ask);
+    if (keep > context_of(ask) && !ask->only_tokens) return context_of(ask);
+    return ask->truncate_right ? keep : INT_MAX;
 }
 
 // A prompt that is too long loses its beginning, or else its end.
-static void truncate_prompts(Ask *ask) {
-    int keep = ask->truncate_to;
-    if (keep < 0) {
-        // Leave room for the whole reply if it has a limit that can fit, or else for one token.
-        int context = engine_model(ask->service->engine)->limits.max_context;
-        int max_tokens = ask->request.rules.max_tokens;
-        keep = context - (max_tokens < context ? max_tokens : 1);
-    }
+static void truncate_prompt(Tokens *prompt, const Ask *ask) {
+    int keep = tokens_kept(ask);
+    if (prompt->count <= keep) return;
+    if (!ask->truncate_right)
+        memmove(prompt->items, prompt->items + prompt->count - keep, keep * sizeof *prompt->items);
+    prompt->count = keep;
+}
 
-    for (int i = 0; i < ask->prompts.count; i++) {
-        Tokens *prompt = &ask->prompts.items[i];
-        if (prompt->count <= keep) continue;
-        if (!ask->truncate_right)
-            memmove(prompt->items, prompt->items + prompt->count - keep, keep * sizeof *prompt->items);
-        prompt->count = keep;
-    }
+// With no data in `text`, the prompt has its ids already.
+static bool finish_prompt(Tokens *prompt, const Ask *ask, Slice text, Problem *p) {
+    const char *name = ask->is_chat ? "messages" : "prompt";
+    const Tokenizer *t = engine_tokenizer(ask->service->engine);
+    bool add_special = ask->is_chat ? ask->conversation.add_special : ask->add_special;
+
+    Error error;
+    Encoded encoded = ENCODED_ALL;
+    if (text.data) encoded = encode_up_to(prompt, tokens_needed(ask), t, text, add_special, &error);
+    if (encoded == ENCODING_FAILED) return refuse(p, name, "%s", error.message);
+    truncate_prompt(prompt, ask);
+
+    // The engine would refuse it too, but only when all the other prompts had been encoded.
+    if (prompt->count <= context_of(ask) || ask->only_tokens) return true;
+    describe_overflow(&error, context_of(ask), prompt->count, encoded);
+    problem_set(p, 400, name, "%s", error.message);
+    p->code = "context_length_exceeded";
+    return false;
+}
+
+static bool encode_conversation(Ask *ask, Problem *p) {
+    Text text = {0};
+    bool ok = chat_render(&text, ask->service->chat, &ask->conversation, p);
+    if (ok) ok = finish_prompt(ask_add_ids(ask), ask, text_slice(&text), p);
+    text_free(&text);
+    return ok;
+}
+
+// A chat that came with its ids needs no template.
+bool ask_encode(Ask *ask, Problem *p) {
+    if (ask->is_chat && !ask->prompts.count) return encode_conversation(ask, p);
+    for (int i = 0; i < ask->prompts.count; i++)
+        if (!finish_prompt(&ask->prompts.items[i], ask, ask->texts.items[i], p)) return false;
+    return true;
 }
 
 // ---- 3. Preparing -----------------------------------------------------------
@@ -100,13 +141,6 @@ static void prepare_end_of_turn(Ask *ask) {
     PUSH(&ask->stops, slice_of(chat_spelt_end(chat)));
     rules->stops = ask->stops.items;
     rules->n_stops = ask->stops.count;
-}
-
-// A chat that came with its ids needs no template.
-bool ask_encode(Ask *ask, Problem *p) {
-    if (ask->is_chat && !ask->prompts.count && !ask_add_conversation(ask, p)) return false;
-    if (ask->truncate_to) truncate_prompts(ask);
-    return true;
 }
 
 bool ask_prepare(Ask *ask, Problem *p) {

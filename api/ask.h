@@ -74,11 +74,13 @@ typedef struct {
     bool is_chat;            // the prompt is a conversation, which the template writes out
     bool one_choice;         // the format has room for one reply, whatever `n` says
     bool unlimited;          // a bare prompt's reply is not cut at OpenAI's default of 16 tokens
+    bool only_tokens;        // the prompt is counted or listed, and not run, so it need not fit the context
 
     // The prompt: a conversation, or else any number of texts and lists of ids.
     Conversation conversation;
     ARRAY(Tokens) prompts;
     ARRAY(Slice) texts;   // of each prompt, if it came as text; else its data is NULL
+    bool add_special;     // the tokenizer puts its BOS before those texts
     int truncate_to;      // keep so many of a prompt's last tokens; -1 for as many as fit; 0 for all
     bool truncate_right;  // keep its first tokens instead
 
@@ -119,8 +121,7 @@ static inline Slice ask_keep_bytes(Ask *ask, const char *string) {
 
 // Each adds one prompt. The text must outlive the Ask.
 Tokens *ask_add_ids(Ask *ask);  // an empty list, for the caller to fill
-bool ask_add_text(Ask *ask, Slice text, bool add_special, Problem *p);
-bool ask_add_conversation(Ask *ask, Problem *p);
+void ask_add_text(Ask *ask, Slice text, bool add_special);
 
 bool ask_encode(Ask *ask, Problem *p);         // completes ask->prompts
 bool ask_prepare(Ask *ask, Problem *p);        // does that, and completes ask->request

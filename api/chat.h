@@ -39,7 +39,6 @@ void chat_close(Chat *chat);
 
 // Users' control tokens come out with a TOKEN_BREAK in them.
 bool chat_render(Text *prompt, const Chat *chat, const Conversation *conversation, Problem *p);
-bool chat_encode(Tokens *ids, const Chat *chat, const Conversation *conversation, Problem *p);
 
 const Syntax *chat_syntax(const Chat *chat);                  // never NULL
 const int *chat_end_of_turn(const Chat *chat, int vocab);     // the id that closes a reply, or NULL

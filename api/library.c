@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "api/mailbox.h"
+#include "api/overflow.h"
 #include "lib/threads.h"
 #include "load/checkpoint.h"
 
@@ -183,10 +184,8 @@ static bool check_prompt(const Engine *e, const Tokens *prompt, bool wants_reply
     int longest = wants_reply ? context - 1 : context;
     if (prompt->count <= longest) return true;
     *refusal = REFUSED_TOO_LONG;
-    return fail(error,
-                "This model's maximum context length is %d tokens. However, the prompt has %d tokens, which "
-                "leaves no room for a reply",
-                context, prompt->count);
+    describe_overflow(error, context, prompt->count, ENCODED_ALL);
+    return false;
 }
 
 Job *engine_submit(Engine *e, const Request *r, Refusal *refusal, Error *error) {

@@ -46,7 +46,7 @@ static bool run_prompt(const Settings *s, Slice prompt, Error *error) {
     cJSON *messages = s->raw ? NULL : first_messages(s);
     TerminalTurn turn = terminal_begin_turn(s, messages);
     if (s->raw) {
-        ask_add_text(&turn.ask, prompt, true, &turn.problem);
+        ask_add_text(&turn.ask, prompt, true);
     } else {
         cJSON_AddItemToArray(messages, new_message("user", prompt));
     }

@@ -493,7 +493,7 @@ static void read_prompt(Ask *ask, const cJSON *prompt, const cJSON *fields, Prob
         field_tokens(ask_add_ids(ask), p, prompt, "prompt");
     } else if (prompt && cJSON_IsString(prompt)) {
         bool add_special = field_bool(p, fields, "add_special_tokens", true);
-        ask_add_text(ask, ask_keep_bytes(ask, prompt->valuestring), add_special, p);
+        ask_add_text(ask, ask_keep_bytes(ask, prompt->valuestring), add_special);
     } else {
         problem_set(p, 400, "prompt", "prompt must be text, token ids, or a list of either");
     }

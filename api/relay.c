@@ -20,7 +20,8 @@ bool relay_start(Relay *relay) {
     if (!ask_read(ask, x->body, &x->problem)) return false;
 
     // A router asks for a request's tokens, to send it to the replica that has most of them cached.
-    if (has_suffix(x->path, "/render")) {
+    ask->only_tokens = has_suffix(x->path, "/render");
+    if (ask->only_tokens) {
         if (ask_encode(ask, &x->problem)) write_rendered(&x->out, ask);
         return false;
     }

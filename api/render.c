@@ -283,13 +283,3 @@ bool chat_render(Text *prompt, const Chat *chat, const Conversation *c, Problem 
     cJSON_Delete(variables);
     return ok;
 }
-
-bool chat_encode(Tokens *ids, const Chat *chat, const Conversation *c, Problem *p) {
-    Text prompt = {0};
-    Error error;
-    bool ok = chat_render(&prompt, chat, c, p);
-    if (ok && !tokenizer_encode(ids, chat->tokenizer, text_slice(&prompt), c->add_special, &error))
-        ok = refuse(p, "messages", "%s", error.message);
-    text_free(&prompt);
-    return ok;
-}

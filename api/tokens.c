@@ -59,7 +59,7 @@ static void read_text(Ask *ask, const cJSON *fields, Problem *p) {
     }
 
     bool add_special = field_bool(p, fields, "add_special_tokens", true);
-    ask_add_text(ask, ask_keep_bytes(ask, prompt), add_special, p);
+    ask_add_text(ask, ask_keep_bytes(ask, prompt), add_special);
 }
 
 static void write_tokenized(Text *out, const Engine *engine, const Tokens *ids, bool with_strings) {
@@ -78,19 +78,20 @@ static void write_tokenized(Text *out, const Engine *engine, const Tokens *ids, 
 // Messages give exactly the ids that a chat completion would run.
 void serve_tokenize(Exchange *x) {
     Problem *p = &x->problem;
-    Ask ask = {.service = x->service};
+    Ask ask = {.service = x->service, .only_tokens = true};
     const cJSON *fields = ask_gather_fields(&ask, x->body);
     bool with_strings = field_bool(p, fields, "return_token_strs", false);
     ask.thinking = thinking_read(fields, x->service->defaults, x->service->chat, p);
 
-    if (json_get(fields, "messages")) {
+    ask.is_chat = json_get(fields, "messages") != NULL;
+    if (ask.is_chat) {
         ask_read_conversation(&ask, fields, p);
-        ask_add_conversation(&ask, p);
     } else {
         read_text(&ask, fields, p);
     }
 
-    if (!p->status) write_tokenized(&x->out, x->service->engine, &ask.prompts.items[0], with_strings);
+    if (!p->status && ask_encode(&ask, p))
+        write_tokenized(&x->out, x->service->engine, &ask.prompts.items[0], with_strings);
     ask_free(&ask);
 }
 

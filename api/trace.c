@@ -8,6 +8,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "api/overflow.h"
 #include "api/terminal.h"
 #include "api/trace_parts.h"
 #include "load/disk.h"
@@ -72,8 +73,7 @@ static bool borrow_ids(Tokens *ids, const Settings *s, const Tensors *other, Err
     return fail(error, "there is no prompt, and %s cannot give one: %s", s->against, error->message);
 }
 
-static bool encode_as_chat(Tokens *ids, const Settings *s, const Session *session, Slice prompt,
-                           Error *error) {
+static bool render_as_chat(Text *out, const Settings *s, const Session *session, Slice prompt, Error *error) {
     Chat *chat = chat_open(session->checkpoint, s->chat_template, s->variables, error);
     if (!chat) return false;
 
@@ -82,7 +82,7 @@ static bool encode_as_chat(Tokens *ids, const Settings *s, const Session *sessio
 
     Conversation conversation = {.messages = messages, .effort = EFFORT_UNSAID, .generation_prompt = true};
     Problem problem = {0};
-    bool ok = chat_encode(ids, chat, &conversation, &problem);
+    bool ok = chat_render(out, chat, &conversation, &problem);
     if (!ok) *error = problem.error;
 
     cJSON_Delete(messages);
@@ -90,10 +90,23 @@ static bool encode_as_chat(Tokens *ids, const Settings *s, const Session *sessio
     return ok;
 }
 
+static bool encode_text(Tokens *ids, const Session *session, Slice text, bool add_special, Error *error) {
+    int context = session_shape(session).max_context;
+    Encoded encoded = encode_up_to(ids, context, session_tokenizer(session), text, add_special, error);
+    if (encoded == ENCODED_PART)
+        return fail(error, "over %d tokens would pass the context of %d", ids->count, context);
+    return encoded == ENCODED_ALL;
+}
+
 static bool encode_prompt(Tokens *ids, const Settings *s, const Session *session, Slice prompt,
                           Error *error) {
-    if (s->as_chat) return encode_as_chat(ids, s, session, prompt, error);
-    return tokenizer_encode(ids, session_tokenizer(session), prompt, true, error);
+    if (!s->as_chat) return encode_text(ids, session, prompt, true, error);
+
+    Text rendered = {0};
+    bool ok = render_as_chat(&rendered, s, session, prompt, error);
+    if (ok) ok = encode_text(ids, session, text_slice(&rendered), false, error);
+    text_free(&rendered);
+    return ok;
 }
 
 // ---- 3. A run ---------------------------------------------------------------

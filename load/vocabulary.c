@@ -103,8 +103,19 @@ static size_t unspell_metaspaces(char *out, Slice spelling) {
 }
 
 int vocabulary_find_plain(const Vocabulary *v, Slice text, Text *scratch) {
+    if (text.length >= MAX_SPELLING) return -1;
     int id = find_in_model(v, spell(v, text, scratch));
     return id >= 0 && !v->tokens.items[id].control ? id : -1;
+}
+
+// SentencePiece's plain text has a METASPACE for each space, as its spellings do.
+void vocabulary_put_plain(Text *out, const Vocabulary *v, int id) {
+    const TokenInfo *token = &v->tokens.items[id];
+    if (v->byte_level || token->fallback) {
+        text_add(out, v->pool.data + token->bytes, token->length);
+    } else {
+        text_add(out, v->pool.data + token->spelling, token->spelling_length);
+    }
 }
 
 // ---- 2. Tokens --------------------------------------------------------------

@@ -84,6 +84,7 @@ Slice vocabulary_spelling(const Vocabulary *v, int id);
 int vocabulary_find(const Vocabulary *v, Slice spelling);  // among all tokens; or -1
 // The token of BPE's that is all of this plain text, or -1. It is never a control token.
 int vocabulary_find_plain(const Vocabulary *v, Slice text, Text *scratch);
+void vocabulary_put_plain(Text *out, const Vocabulary *v, int id);  // appends the text that merges into it
 
 // Gives one spelling to text that has several, such as é and e with a combining accent. The result lies in
 // `store`, or is `text` itself. One that outgrows MAX_TEXT is left unfinished.

@@ -2,6 +2,7 @@
 
 import functools
 import gzip
+import itertools
 import json
 import random
 import subprocess
@@ -197,6 +198,25 @@ def test_case_aware_patterns_on_runs_that_make_them_backtrack(tmp_path):
 @pytest.mark.parametrize("kind", ["qwen", "other-patterns", "metaspace-first"])
 def test_long_runs(tmp_path, kind):
     check_ids(tmp_path, install(tmp_path, train(kind)), "".join("x" + run * 20_000 for run in RUNS))
+
+
+@pytest.mark.parametrize("kind", ["llama3", "prepend"])
+def test_a_piece_of_many_windows(tmp_path, kind):
+    """It has letters that the vocabulary lacks, which the one kind drops and the other spells in bytes."""
+    words = ["text", "return", "length", "a", "aaa", "é", "ж", "中", "あ", *([" "] if kind == "prepend" else [])]
+    file = json.loads(train(kind))
+    file["model"]["ignore_merges"] = True  # or SentencePiece's text would be cut into short pieces
+    check_ids(tmp_path, install(tmp_path, json.dumps(file)), "".join(random.Random(1).choices(words, k=60_000)))
+
+
+def test_merges_that_reach_far_back_across_windows(tmp_path):
+    """Each pair of neighbours outranks the pair before it, so the end of a chain decides how all of it is paired."""
+    chain = [chr(0x4E00 + i) for i in range(1001)]
+    merges = list(itertools.pairwise(chain))[::-1]
+    spellings = [*(f"<0x{byte:02X}>" for byte in range(256)), *chain, *map("".join, merges)]
+    model = models.BPE({s: i for i, s in enumerate(spellings)}, merges, byte_fallback=True, ignore_merges=True)
+    text = "".join("".join(chain[: 1001 - i]) for i in range(60))
+    check_ids(tmp_path, install(tmp_path, Tokenizer(model).to_str()), text)
 
 
 @pytest.mark.heavy
