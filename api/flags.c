@@ -170,6 +170,10 @@ static const Flag flags[] = {
     {"", NULL, ALL, HEADING, 0, 0, 0, "Help"},
     {"--help -h", NULL, ALL, ON, AT(help), 0, 0, "show this"},
 
+    // Release 0.1.0 took these shortened names, which newer flags would make ambiguous.
+    {"--hf --hf-", "MODEL", PULL, STRING, AT(model), 0, 0, NULL},
+    {"--disable-c --disable-cu", NULL, SERVE, ON, AT(engine.enforce_eager), 0, 0, NULL},
+
     {"--rope-scaling", "X", LOAD | LATE, PASTED, 0, 0, 0, NULL},
     {"--rope-theta --rope-freq-base", "X", LOAD | LATE, PASTED, 0, 0, 0, NULL},
     {"--rope-scale", "X", LOAD | LATE, PASTED, 0, 0, 0, NULL},
