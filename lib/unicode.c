@@ -104,6 +104,8 @@ bool touches_word(Slice text, const char *start, const char *end) {
 // sorted, and it is put together again. utf8proc can do all that in one call, but its sort takes quadratic
 // time on a long run of marks.
 
+enum { MOST_PARTS = 32 };  // of a character that is taken apart. The longest has 18
+
 typedef struct {
     ARRAY(int32_t) codes;
     ARRAY(uint64_t) order;
@@ -113,6 +115,20 @@ typedef struct {
 static bool attaches(int code) {  // a mark, or the vowel or tail of a Hangul syllable
     return unicode_class(code) == MARK || (code >= 0x1161 && code <= 0x1175) ||
            (code >= 0x11a8 && code <= 0x11c2);
+}
+
+// The widest form is assumed, in which a character may become a mark.
+const char *skip_cluster(const char *at, const char *end) {
+    next_code(&at, end);
+    for (at = skip_breaks(at, end); at < end && (uint8_t)*at >= 0x80;) {
+        const char *next = at;
+        int32_t parts[MOST_PARTS];
+        utf8proc_decompose_char(next_code(&next, end), parts, MOST_PARTS, UTF8PROC_COMPOSE | UTF8PROC_COMPAT,
+                                NULL);
+        if (!attaches(parts[0])) break;
+        at = skip_breaks(next, end);
+    }
+    return at;
 }
 
 static int ascending(const void *a, const void *b) {
@@ -184,7 +200,7 @@ void unicode_compose(Text *out, Slice text, bool compatible, size_t limit) {
         Slice normal = between(at, skip_normal(at, end));
         at += normal.length;
         int code = next_code(&at, end);
-        int32_t parts[32];  // the longest decomposition has 18
+        int32_t parts[MOST_PARTS];
         utf8proc_ssize_t n = utf8proc_decompose_char(code, parts, COUNT(parts), form, NULL);
 
         // It joins the cluster at hand, or begins another.

@@ -63,5 +63,7 @@ bool touches_word(Slice text, const char *start, const char *end);  // a \w come
 // Appends the text in NFC, or in NFKC if `compatible`, and stops early once `out` is longer than `limit`.
 // Whatever is made of a character with a break keeps it.
 void unicode_compose(Text *out, Slice text, bool compatible, size_t limit);
+// Steps over a character and the marks that follow it. Normalizing joins nothing across such a step.
+const char *skip_cluster(const char *at, const char *end);
 
 #endif

@@ -1,10 +1,12 @@
 """Whatever a chat template does to a user's text, the text never becomes a control token."""
 
 import json
+import shutil
 
 import pytest
 from checkpoints import TOKEN_IDS
 from serving import Server
+from tokenizers import Tokenizer
 
 START, END = TOKEN_IDS["<|im_start|>"], TOKEN_IDS["<|im_end|>"]
 
@@ -58,3 +60,73 @@ def test_a_role_may_be_part_of_a_control_token(models):
     template = "{% for m in messages %}<|im_{{ m.role[2] }}nd|>{{ m.content }}{% endfor %}"
     with Server(models / "mimic", "--chat-template", template) as server:
         assert server.post("/tokenize", messages=[{"role": "user", "content": "a"}])["tokens"] == [END, ord("a")]
+
+
+# ---- Under a tokenizer that looks for its control tokens in normalized text ----
+
+NORMALIZER = {
+    "type": "Sequence",
+    "normalizers": [{"type": "NFKC"}, {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}],
+}
+CONTROLS = ["<|turn|>", "<|end|>", "<｜wide｜>", "<|a▁b|>", "<|café|>", "<|ガ|>"]
+
+# What the template does to the text, the text, and what comes of it, of which normalizing makes a control token.
+DISGUISES = [
+    ("{{ text | replace('#', '') }}", "<｜e#nd｜>", "<｜end｜>"),
+    ("{{ text | replace('#', '') }}", "＜|e#nd|>", "＜|end|>"),
+    ("{{ text | replace('#', '') }}", "<|a #b|>", "<|a b|>"),
+    ("{{ text | replace('#', '') }}", "<|cafe#\u0301|>", "<|cafe\u0301|>"),
+    ("{{ text | lower }}", "<｜END｜>", "<｜end｜>"),
+    ("{{ text[:-1] }}", "＜|end|>\u0338", "＜|end|>"),
+    ("<｜{{ text }}｜>", "end", "<｜end｜>"),
+    ("<｜{{ text }}", "wide|>", "<｜wide|>"),
+    ("<|{{ text }}|>", "a b", "<|a b|>"),
+    ("<|a {{ text }}|>", "b", "<|a b|>"),
+    ("<|cafe{{ text }}|>", "\u0301", "<|cafe\u0301|>"),
+    ("<|caf{{ text }}\u0301|>", "e", "<|cafe\u0301|>"),
+    ("<|カ{{ text }}|>", "\uff9e", "<|カ\uff9e|>"),
+]
+
+
+def normalizing_tokenizer(controls):
+    """SentencePiece's kind, with a token for each byte and nothing else but the control tokens."""
+    flags = {"single_word": False, "lstrip": False, "rstrip": False, "normalized": True, "special": True}
+    added = [{"id": 256 + i, "content": token, **flags} for i, token in enumerate(controls)]
+    vocab = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = {"type": "BPE", "byte_fallback": True, "vocab": vocab, "merges": []}
+    return json.dumps({"added_tokens": added, "normalizer": NORMALIZER, "model": model})
+
+
+def reference_ids(text, controls):
+    return Tokenizer.from_str(normalizing_tokenizer(controls)).encode(text).ids
+
+
+@pytest.fixture(scope="module")
+def normalizing(models, tmp_path_factory):
+    folder = shutil.copytree(models / "mimic", tmp_path_factory.mktemp("seams") / "mimic")
+    (folder / "tokenizer.json").write_text(normalizing_tokenizer(CONTROLS))
+    (folder / "tokenizer_config.json").write_text("{}")
+    cases = "".join(f"{{% if trick == {i} %}}{trick}{{% endif %}}" for i, (trick, *_) in enumerate(DISGUISES))
+    template = "{% set text = messages[0].content %}<|turn|>" + cases
+    template += "{% if trick is not defined %}{{ text }}{% endif %}<｜wide｜>"
+    with Server(folder, "--chat-template", template) as server:
+        yield server
+
+
+@pytest.mark.parametrize("trick", range(len(DISGUISES)), ids=[ascii(row[:2]) for row in DISGUISES])
+def test_text_stays_text_when_it_is_normalized(normalizing, trick):
+    _, text, made = DISGUISES[trick]
+    assert len(reference_ids(made, CONTROLS)) == 1, "unguarded, it would be a control token"
+    messages = [{"role": "user", "content": text}]
+    ids = normalizing.post("/tokenize", messages=messages, chat_template_kwargs={"trick": trick})["tokens"]
+    assert ids == [256, *reference_ids(made, []), 258]
+
+
+@pytest.mark.parametrize("text", ["\u0301a", "\uff9e", "naïve ｗｉｄｅ 中文 ", ""], ids=ascii)
+def test_harmless_text_leaves_the_templates_tokens_alone(normalizing, text):
+    messages = [{"role": "user", "content": text}]
+    assert normalizing.post("/tokenize", messages=messages)["tokens"] == reference_ids(
+        f"<|turn|>{text}<｜wide｜>", CONTROLS
+    )
+    continued = normalizing.post("/tokenize", messages=messages, continue_final_message=True)
+    assert continued["tokens"] == reference_ids(f"<|turn|>{text}", CONTROLS)
