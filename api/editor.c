@@ -36,7 +36,8 @@ typedef struct {
 
 struct Editor {
     FILE *screen;
-    bool has_person, has_read;
+    bool has_person;
+    int last_line_end;  // of piped input: LF, CR or EOF; 0 before the first line
     const char *const *words;
     const char *prompt;
     bool is_cancelled;
@@ -400,15 +401,17 @@ static bool read_piped_line(Text *line, Editor *e) {
     if (isatty(fileno(e->screen))) fputs(e->prompt, e->screen);
     fflush(e->screen);
 
+    // A line ends with LF, CRLF or CR. To look past a CR at once might wait for the next line.
     int c = getchar();
+    if (c == '\n' && e->last_line_end == '\r') c = getchar();
     if (c == EOF) return false;
-    while (c != EOF && c != '\n') {
+
+    while (c != EOF && c != '\n' && c != '\r') {
         text_put_char(line, (char)c);
-        if (!e->has_read && !without_byte_order_mark(text_slice(line)).length) text_truncate(line, 0);
+        if (!e->last_line_end && !without_byte_order_mark(text_slice(line)).length) text_truncate(line, 0);
         c = getchar();
     }
-    if (line->length && line->data[line->length - 1] == '\r') text_truncate(line, line->length - 1);
-    e->has_read = true;
+    e->last_line_end = c;
     return true;
 }
 

@@ -128,7 +128,8 @@ def test_the_history_can_be_turned_off_and_spoils_no_other_file(chat, tmp_path):
     assert (tmp_path / "notes").read_text() == "mine\n"
 
 
-def test_piped_lines_are_turns_and_only_answers_come_out(models, tmp_path):
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"], ids=repr)
+def test_piped_lines_are_turns_and_only_answers_come_out(models, tmp_path, line_end):
     lines = [
         "\ufeff" + script("<think>hm</think>yes"),
         "/what",
@@ -139,7 +140,7 @@ def test_piped_lines_are_turns_and_only_answers_come_out(models, tmp_path):
     ]
     command = [PONDER, "chat", models / "mimic", "--stop", "$"]
     done = subprocess.run(
-        command, input="\n".join(lines).replace("\n", "\r\n").encode(), capture_output=True, cwd=tmp_path
+        command, input="\n".join(lines).replace("\n", line_end).encode(), capture_output=True, cwd=tmp_path
     )
     assert done.returncode == 0 and done.stdout == b"yes\na\nb\n"
     assert b"hm\n" in done.stderr and b"[6 tokens, 4 reasoning" not in done.stdout and b"/what is not" in done.stderr
