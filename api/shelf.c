@@ -9,6 +9,7 @@
 #include "api/commands.h"
 #include "load/config.h"
 #include "load/gguf_choice.h"
+#include "load/gguf_model.h"
 #include "load/inventory.h"
 #include "load/removal.h"
 #include "load/verify.h"
@@ -72,12 +73,33 @@ static void describe_checkpoint(Description *d, const char *folder) {
     checkpoint_close(c);
 }
 
+// A file that is refused is damaged, unless its header is the reason or all its tensors can be found.
+static bool is_damaged_gguf(const char *path) {
+    Gguf *g = gguf_open(path, &(Error){0});
+    bool is_damaged = !g || (gguf_check_header(g, &(Error){0}) && !gguf_read_tensors(g, &(Error){0}));
+    gguf_close(g);
+    return is_damaged;
+}
+
+// Only its header is read.
+static const char *state_of_gguf(const char *path) {
+    Checkpoint *c = checkpoint_open(path, HUB_EVERYTHING, NULL, &(Error){0});
+    Config config = {0};
+    bool can_run = c && config_read(&config, c, &(Error){0});
+    free(config.layers);
+    checkpoint_close(c);
+
+    if (can_run) return "ready";
+    return is_damaged_gguf(path) ? "damaged" : "unsupported";
+}
+
 static Description describe(const Holding *h) {
     Description d = {.state = h->is_unfinished ? "unfinished" : "ready"};
     if (h->origin == MADE_AS_INT4) {
         set_precision(&d, slice_of("int4"));
     } else if (*h->gguf) {
         set_precision(&d, gguf_tag_of(h->gguf));
+        if (!h->is_unfinished) d.state = state_of_gguf(h->path);
         if (gguf_name_is_narrow(h->gguf)) d.state = "unsupported";
         if (verify_form(h->path, h->gguf) != WELL_FORMED) d.state = "damaged";
     } else if (!h->is_unfinished) {

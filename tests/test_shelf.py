@@ -215,7 +215,7 @@ def test_the_list_has_every_kind_and_each_name_leads_to_its_path(hub, user, mode
     assert rows[2]["bytes"] == sum(len(GGUFS[name]) for name in SHARDS)
     assert rows[0]["bytes"] == rows[6]["bytes"] > len(files[WEIGHTS])
     for row in rows:
-        assert row["state"] == "ready"
+        assert row["state"] == ("damaged" if ":" in row["name"] else "ready")  # these GGUFs have no header
         assert row["source"] == "quantized" or str(user.pull(row["name"], env=OFFLINE)) == row["path"]
 
     table = say(user, "list").splitlines()
@@ -253,6 +253,24 @@ def test_what_cannot_be_run_is_listed_with_its_state(hub, user):
     ]
     assert SIZE // 2 < rows[0]["bytes"] < SIZE and rows[1]["bytes"] == len(GGUFS[SHARDS[0]]) // 2
     assert say(user, "list").count("(unfinished)") == 2
+
+
+def test_a_gguf_is_listed_by_what_its_header_says(user, models, tmp_path):
+    keys, tensors = convert(models / "qwen3")
+
+    def made(changes):
+        return write_file(tmp_path / "m.gguf", keys | changes, tensors).read_bytes()
+
+    files = {
+        "ready": made({}),
+        "unsupported-architecture": made({"general.architecture": "mamba"}),
+        "unsupported-tokenizer": made({"tokenizer.ggml.model": "bert"}),
+        "unsupported-rope": made({"qwen3.rope.scaling.type": "longrope"}),
+        "damaged-end": made({})[:-100],
+    }
+    write(user.folder, {f"{name}.gguf": data for name, data in files.items()})
+    states = {row["path"].split("/")[-1]: row["state"] for row in listed(user)}
+    assert states == {f"{name}.gguf": name.split("-")[0] for name in files}
 
 
 # ---- ponder rm ----
