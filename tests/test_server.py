@@ -15,7 +15,7 @@ from pathlib import Path
 
 import openai
 import pytest
-from paths import PONDER
+from paths import PONDER, ROOT
 from serving import Server, wait_until
 
 TEXT = "/v1/completions"
@@ -331,13 +331,18 @@ def test_a_client_that_sends_one_more_byte_and_closes_is_cancelled(models):
         assert server.metric("generation_tokens_total") < ENDLESS["max_tokens"]
 
 
-def test_a_client_that_reads_nothing_gets_one_timeout_and_a_slow_one_gets_its_reply(models):
+def test_a_client_that_reads_nothing_gets_one_timeout(models, tmp_path):
+    subprocess.run(["cc", "-shared", "-fPIC", ROOT / "tests" / "deaf_socket.c", "-o", tmp_path / "deaf.so"], check=True)
+    env = os.environ | {"LD_PRELOAD": str(tmp_path / "deaf.so"), "ASAN_OPTIONS": "verify_asan_link_order=0"}
+    with Server(models / "mimic", "--timeout", 1000, env=env) as server:
+        assert not read_to_end(server.begin("/tokenize", prompt="a" * 100_000)).endswith(b"}")
+        waited = sum(int(ms) for ms in re.findall(r"^waited (\d+) ms$", server.log, re.MULTILINE)) / 1000
+        assert 1000 <= waited < 1200
+
+
+def test_a_slow_client_gets_its_reply(models):
     with Server(models / "mimic", "--timeout", 1) as server:
         large = {"prompt": "a" * 4_000_000}  # its ids are more than the sockets can hold
-        with server.begin("/tokenize", **large) as deaf:
-            deaf.recv(1, socket.MSG_PEEK)
-            time.sleep(1.9)
-            assert not read_to_end(deaf).endswith(b"}")
         with server.begin("/tokenize", **large) as slow:
             for _ in range(8):
                 slow.recv(200_000, socket.MSG_WAITALL)
