@@ -140,7 +140,9 @@ static bool compare_with(const Trace *trace, const Tensors *other, Error *error)
 static bool trace_ids(const Settings *s, Session *session, const Tokens *ids, const Tensors *other,
                       Error *error) {
     TraceExtent extent = s->output || other ? WHOLE_TRACE : BRIEF_TRACE;
-    Trace *trace = trace_record(session, ids->items, ids->count, extent, error);
+    Progress progress = progress_start();
+    Trace *trace = trace_record(session, ids->items, ids->count, extent, &progress, error);
+    progress_end(&progress);
     if (!trace) return false;
 
     // The file comes first, so that a reader who closes the pipe early does not lose it.

@@ -59,8 +59,12 @@ static bool write_and_close(FILE *file, const Trace *t) {
     uint64_t length = header.length;
     fwrite(&length, sizeof length, 1, file);
     fwrite(header.data, 1, header.length, file);
-    for (int i = 0; i < trace_count(t) && !ferror(file); i++)
+    Progress progress = progress_start();
+    for (int i = 0; i < trace_count(t) && !ferror(file); i++) {
+        progress_show(&progress, "ponder: saving the trace: %d of %d tensors", i, trace_count(t));
         fwrite(tensors[i].data, 1, bytes_of(&tensors[i]), file);
+    }
+    progress_end(&progress);
     text_free(&header);
     free(tensors);
 

@@ -7,7 +7,6 @@
 
 #include "api/console.h"
 #include "api/trace_parts.h"
-#include "lib/progress.h"
 #include "load/plain.h"
 
 // ---- The guesses ----

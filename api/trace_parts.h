@@ -11,6 +11,7 @@
 #define PONDER_TRACE_PARTS_H
 
 #include "api/session.h"
+#include "lib/progress.h"
 #include "load/model.h"
 
 // ---- Recording. N is the number of tokens, L that of layers, and core.h has the other letters ----
@@ -37,8 +38,9 @@ struct Trace {
 // The logits at every position and the attention maps are most of a whole trace. A brief one has neither.
 typedef enum { BRIEF_TRACE, WHOLE_TRACE } TraceExtent;
 
-// trace_record.c
-Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, Error *error);
+// trace_record.c. With no `progress`, it is silent.
+Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, Progress *progress,
+                    Error *error);
 // The model's last steps, on any rows (count, C) of the residual stream. They leave (count, C) and (count,
 // V).
 void trace_predict(float *logits, float *normed, const Model *m, float *x, int count);

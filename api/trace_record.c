@@ -146,8 +146,9 @@ typedef struct {
     Trace *trace;
     const Model *model;
     Backend real;
-    int layer;     // that is running
-    double since;  // when its clock last started
+    int layer;           // that is running
+    double since;        // when its clock last started
+    Progress *progress;  // or NULL
 } Watch;
 
 static _Thread_local Watch *watch;  // an operation has no argument for it
@@ -156,10 +157,18 @@ static _Thread_local Watch *watch;  // an operation has no argument for it
 static void start_clock(void) { watch->since = clock_seconds(); }
 static void stop_clock(void) { watch->trace->layers[watch->layer].seconds += clock_seconds() - watch->since; }
 
+// A step takes many tokens through each layer in turn.
+static void show_progress(void) {
+    const Model *m = watch->model;
+    progress_show(watch->progress, "ponder: tracing: %d of %d tokens, and %d of %d layers for the next",
+                  m->state.batch.tokens[0].position, watch->trace->n_tokens, watch->layer + 1, m->n_layers);
+}
+
 static void watch_residual(void *context, const Residual *at) {
     (void)context;
     bool ends_a_layer = at->depth == watch->layer + 1;
     if (ends_a_layer) stop_clock();
+    if (ends_a_layer && watch->progress) show_progress();
     watch->layer = at->depth;
 
     float *kept = watch->trace->layers[at->depth].input + (size_t)at->position * at->width;
@@ -196,9 +205,10 @@ static void watch_route(Backend *b, Candidate *selected, Rows scores, const Rout
     }
 }
 
-static bool run_watched(Trace *t, Session *s, const int *ids, TraceExtent extent, Error *error) {
+static bool run_watched(Trace *t, Session *s, const int *ids, TraceExtent extent, Progress *progress,
+                        Error *error) {
     Backend *b = s->model->backend;
-    Watch own = {.trace = t, .model = s->model, .real = *b};
+    Watch own = {.trace = t, .model = s->model, .real = *b, .progress = progress};
     watch = &own;
     s->hooks.residual = watch_residual;
     b->route = watch_route;
@@ -232,7 +242,20 @@ void trace_predict(float *logits, float *normed, const Model *m, float *x, int c
     if (m->logit_scale) b->scale(b, out, m->logit_scale, m->logit_cap);
 }
 
-Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, Error *error) {
+static void predict_everywhere(Ending ending, const Trace *t, const Model *m, Progress *progress) {
+    const size_t C = m->info.hidden_size, V = m->info.vocab_size;
+    const int most = m->info.limits.max_tokens;
+    float *x = t->layers[m->n_layers].input;
+    for (int done = 0; done < t->n_tokens; done += most) {
+        if (progress)
+            progress_show(progress, "ponder: tracing: %d of %d tokens have their logits", done, t->n_tokens);
+        trace_predict(ending.logits + done * V, ending.normed + done * C, m, x + done * C,
+                      MIN(most, t->n_tokens - done));
+    }
+}
+
+Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, Progress *progress,
+                    Error *error) {
     const Model *m = s->model;
     if (m->info.is_gpu) {
         error_set(error, "a trace cannot look inside a GPU. Open the model on the device cpu");
@@ -246,19 +269,18 @@ Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, E
     t->layers = allocate(m->n_layers + 1, sizeof *t->layers);
 
     Ending ending;
-    if (!find_room(&ending, t, m, extent, error) || !run_watched(t, s, ids, extent, error)) {
+    if (!find_room(&ending, t, m, extent, error) || !run_watched(t, s, ids, extent, progress, error)) {
         trace_close(t);
         return NULL;
     }
 
     for (int i = 0; i < count; i++) t->ids[i] = ids[i];
-    if (extent == WHOLE_TRACE)
-        trace_predict(ending.logits, ending.normed, m, t->layers[m->n_layers].input, count);
+    if (extent == WHOLE_TRACE) predict_everywhere(ending, t, m, progress);
     return t;
 }
 
 Trace *session_trace(Session *s, const int *ids, int count, Error *error) {
-    return trace_record(s, ids, count, WHOLE_TRACE, error);
+    return trace_record(s, ids, count, WHOLE_TRACE, NULL, error);
 }
 
 int trace_count(const Trace *t) { return t->tensors.count; }

@@ -34,7 +34,8 @@ def trace(model, *arguments, **options):
 
 def shown(model, *arguments, **options):
     done = trace(model, *arguments, **options)
-    assert (done.returncode, done.stderr) == (0, "")
+    told = re.sub(r"ponder: (tracing|saving the trace): .*\n", "", done.stderr)  # as a busy machine may show
+    assert (done.returncode, told) == (0, "")
     return done.stdout
 
 
