@@ -97,6 +97,7 @@ typedef struct {
     float expert_gain;   // multiplies the routed experts' weights
     int n_ropes;
     Rope ropes[MAX_ROPES];
+    bool has_idle_rope_factor;  // in any layer's RopeSettings
 
     Scheme scheme;               // of packed weights
     int block_rows, block_cols;  // of FP8 scales
@@ -133,6 +134,7 @@ typedef struct {
     float latent_gain;  // what YaRN multiplies the scale of latent attention by
     float growth;       // as in Attention
     int growth_period;
+    bool has_idle_factor;  // a factor is given, but no type of scaling
 } RopeSettings;
 
 bool rope_read(RopeSettings *out, const cJSON *settings, RopeUse use, Error *error);

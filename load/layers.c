@@ -233,6 +233,7 @@ static bool read_rope(Config *c, Layer *layer, Sizes *s) {
     const Rope *rope = add_rope(c, read.rope);
     if (!rope) return fail(s->error, "more than %d kinds of RoPE in one model are not supported", MAX_ROPES);
     c->context = MAX(c->context, read.context);
+    if (read.has_idle_factor) c->has_idle_rope_factor = true;
 
     if (layer->compressed) {
         layer->latent.rope_offset = rope->offset;

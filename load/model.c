@@ -73,6 +73,19 @@ static void warn_of_unused_options(const Model *m, const Config *c, const Option
             stderr);
 }
 
+// Experts are left out, as --fp8-prompts leaves them out.
+static bool has_fp8_matrices(const Model *last) {
+    for (const Model *m = last; m; m = m->previous) {
+        for (const Layer *w = m->layers; w < m->layers + m->n_layers; w++) {
+            const Linear *all[] = {&w->attention.qkv, &w->attention.out, &w->mlp.gate_up, &w->mlp.down,
+                                   &w->delta_net.in,  &w->delta_net.out, &w->latent.q_up, &w->latent.out};
+            for (size_t i = 0; i < COUNT(all); i++)
+                if (all[i]->n_parts && all[i]->part[0].type == FP8) return true;
+        }
+    }
+    return false;
+}
+
 static bool has_mtp_head(const Config *c, const Tensors *tensors) {
     if (!c->family->mtp_head) return false;
     return !tensors || tensors_find(tensors, "mtp.fc.weight") || quantized_codes(tensors, "mtp.fc");
@@ -140,6 +153,8 @@ static Model *load_model(Checkpoint *checkpoint, const Options *o, Error *error)
     Config config;
     Steering steering = {0};
     bool ok = config_read(&config, checkpoint, error);
+    if (ok && config.has_idle_rope_factor)
+        load_warning("RoPE's factor is not applied: it needs a rope_type beside it, such as linear or yarn");
     if (ok && o->steer) ok = steering_read(&steering, o->steer, config.n_layers, config.hidden_size, error);
 
     Model *m = ok ? open_with_config(&config, checkpoint, *o, error) : NULL;
@@ -147,6 +162,9 @@ static Model *load_model(Checkpoint *checkpoint, const Options *o, Error *error)
         m->info.n_layers = config.n_layers;
         m->info.hidden_size = config.hidden_size;
     }
+    if (m && o->fp8_prompts && !has_fp8_matrices(m))
+        load_warning("--fp8-prompts is not honoured: no matrix that it applies to is FP8. "
+                     "Use an FP8 checkpoint, or --quantization fp8");
     if (m && !steering_install(m, &steering, error)) {
         model_close(m);
         m = NULL;

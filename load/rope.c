@@ -127,6 +127,9 @@ static bool read_table(RopeSettings *out, const cJSON *settings, RopeUse use, Er
     bool is_proportional = !strcmp(s.kind, "proportional") && !use.partial;
     s.turning = is_proportional ? (int)(share * s.rotated / 2) : s.rotated / 2;
 
+    // transformers too runs a model unscaled if its factor has no type.
+    if (!strcmp(s.kind, "default")) out->has_idle_factor = json_number(json, "factor", 1) != 1;
+
     // "dynamic" stretches only past max_position_embeddings, which is where ponder's context ends.
     if (!strcmp(s.kind, "dynamic")) s.kind = "default";
 
@@ -165,7 +168,8 @@ bool rope_read(RopeSettings *out, const cJSON *settings, RopeUse use, Error *err
     if (!use.by_kind) return read_table(out, settings, use, error);
 
     const cJSON *flat = json_get(settings, "rope_parameters");
-    if (json_get(flat, "rope_theta") || strcmp(json_string(flat, "rope_type", "default"), "default"))
+    bool has_numbers = json_get(flat, "rope_theta") || json_get(flat, "factor");
+    if (has_numbers || strcmp(json_string(flat, "rope_type", "default"), "default"))
         return fail(error,
                     "rope_parameters must be given apart, for full_attention and for sliding_attention");
 

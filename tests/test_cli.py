@@ -71,6 +71,14 @@ def test_other_engines_launch_lines_work_as_pasted(models, line, warned):
         assert f"warning: {warned}" in server.log if warned else "warning" not in server.log
 
 
+@pytest.mark.parametrize(
+    ("name", "flags", "has_fp8"), [("qwen3", [], False), ("qwen3", ["-q", "fp8"], True), ("qwen3-fp8-block", [], True)]
+)
+def test_fp8_prompts_say_when_no_weights_are_fp8(models, name, flags, has_fp8):
+    done = ponder("run", models / name, "hi", "-n", 1, "--device", "cpu", "--fp8-prompts", *flags)
+    assert done.returncode == 0 and ("no matrix that it applies to is FP8" not in done.stderr) == has_fp8
+
+
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 
 
@@ -90,6 +98,16 @@ def test_other_engines_rope_flags_change_the_config(models, flags, overrides):
         return json.loads(done.stdout)["perplexity"]
 
     assert perplexity(*flags) == perplexity("--hf-overrides", json.dumps(overrides)) != perplexity()
+
+
+@pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
+def test_a_rope_factor_with_no_type_is_not_applied_and_says_so_once(models, key):
+    def perplexity(*flags):
+        return ponder("perplexity", models / "qwen2", "--device", "cpu", *flags, stdin="Tides turn. " * 9)
+
+    done = perplexity("--hf-overrides", json.dumps({key: {"factor": 4}}))
+    assert done.returncode == 0 and done.stdout == perplexity().stdout
+    assert done.stderr.count("warning: RoPE's factor is not applied") == 1
 
 
 @pytest.mark.parametrize(
@@ -308,6 +326,7 @@ def test_a_key_from_a_file_loses_its_line_end(models, flags, variables):
         ("run MODEL", "reading the prompt"),
         ("perplexity MODEL --window 30000", "scoring"),
         ("perplexity MODEL --window 30000 --against MODEL", "comparing"),
+        ("trace MODEL", "tracing"),
         ("bench MODEL --prompt-tokens 30000 --streams 1", "prefill"),
     ],
 )

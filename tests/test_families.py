@@ -90,6 +90,7 @@ def test_the_layouts_of_mlx(models, tmp_path, name):
         ("gemma3", {"hidden_activation": "relu"}, "hidden_activation relu"),
         ("gemma3", {"final_logit_softcapping": "30"}, "final_logit_softcapping must be a number above 0"),
         ("gemma3", {"rope_parameters": {"rope_type": "linear", "factor": 8}}, "rope_parameters must be given apart"),
+        ("gemma3", {"rope_parameters": {"factor": 8}}, "rope_parameters must be given apart"),
         ("gemma4-e", {"use_bidirectional_attention": "all"}, 'use_bidirectional_attention is "all"'),
         ("gemma4-e", {"num_kv_shared_layers": 3}, "leaves layer 1 with no cache of its kind"),
         ("gemma4-e", {"num_kv_shared_layers": 4}, "num_kv_shared_layers must be a whole number from 0 to 3"),
