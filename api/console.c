@@ -36,10 +36,6 @@ bool check_utf8(Slice bytes, const char *what, Error *error) {
     return true;
 }
 
-Slice without_byte_order_mark(Slice text) {
-    return has_prefix(text, "\xef\xbb\xbf") ? (Slice){text.data + 3, text.length - 3} : text;
-}
-
 void put_unix_lines(Text *out, Slice text) {
     for (size_t i = 0; i < text.length; i++) {
         if (text.data[i] != '\r') {

@@ -8,7 +8,6 @@
 
 bool read_stdin(Text *out, Error *error);
 bool check_utf8(Slice bytes, const char *what, Error *error);
-Slice without_byte_order_mark(Slice text);
 void put_unix_lines(Text *out, Slice text);                  // appends, with LF for each CRLF or lone CR
 bool read_piped_text(Text *out, bool is_raw, Error *error);  // all those, for a prompt
 bool stdin_seems_meant(void);  // for a command that could do without it. This may wait

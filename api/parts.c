@@ -82,11 +82,6 @@ static bool add_document(Text *out, const cJSON *document, Problem *p) {
     return is_readable;
 }
 
-bool has_suffix(const char *text, const char *suffix) {
-    size_t length = strlen(text);
-    return length >= strlen(suffix) && !strcmp(text + length - strlen(suffix), suffix);
-}
-
 bool is_bookkeeping(const char *member) {
     static const char *const names[] = {
         "type",        "id",        "status",    "execution",     "caller",

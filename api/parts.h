@@ -12,7 +12,6 @@ void add_parts(Text *out, const cJSON *content, Problem *p);   // a string, a pa
 void add_record(Text *out, const cJSON *record);               // an object's members, as "name: value"
 void add_note(Text *out, const char *type, const char *name);  // the name may be empty
 
-bool has_suffix(const char *text, const char *suffix);  // types come in families, which end alike
 bool is_bookkeeping(const char *member);  // an id, or something sealed: nothing that a model could use
 
 // Refuses a conversation that is one question, about something that the model cannot read.

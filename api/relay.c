@@ -10,7 +10,6 @@
  */
 #include "api/api.h"
 #include "api/mailbox.h"
-#include "api/parts.h"
 
 enum { MAX_UNSENT_BYTES = 1 << 16 };
 

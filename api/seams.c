@@ -20,7 +20,7 @@
 #include "lib/unicode.h"
 #include "load/vocabulary.h"
 
-typedef ARRAY(size_t) Places;  // in the prompt, each just after a given character
+typedef ARRAY(uint64_t) Places;  // in the prompt, each just after a given character
 
 // ---- 1. Tokens as they are spelt --------------------------------------------
 
@@ -119,17 +119,11 @@ static void find_disguised(Places *breaks, const Tokenizer *t, Slice prompt, con
 
 // ---- 3. Breaking them -------------------------------------------------------
 
-static int by_place(const void *a, const void *b) {
-    size_t x = *(const size_t *)a, y = *(const size_t *)b;
-    if (x == y) return 0;
-    return x < y ? -1 : 1;
-}
-
 void disarm_seams(Text *out, const Tokenizer *t, Slice prompt, const char *origins) {
     Places breaks = {0};
     find_forged(&breaks, &t->controls, prompt, origins);
     if (t->disguises) find_disguised(&breaks, t, prompt, origins);
-    if (breaks.count) qsort(breaks.items, breaks.count, sizeof *breaks.items, by_place);
+    sort_numbers(breaks.items, breaks.count);
 
     size_t done = 0;
     for (int i = 0; i < breaks.count; i++) {

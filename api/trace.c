@@ -5,7 +5,6 @@
  *   2. The tokens
  *   3. A run */
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "api/overflow.h"
@@ -21,7 +20,7 @@ static bool has_chat_flags(const Settings *s) { return s->system || s->chat_temp
 // The only model that is one file is a GGUF.
 static bool names_a_trace(const char *model) {
     if (folder_exists(model) || is_gguf_name(model)) return false;
-    return file_exists(model) || name_ends_with(model, ".safetensors");
+    return file_exists(model) || has_suffix(model, ".safetensors");
 }
 
 static bool has_model_flags(const Options *o) {
@@ -111,12 +110,6 @@ static bool encode_prompt(Tokens *ids, const Settings *s, const Session *session
 
 // ---- 3. A run ---------------------------------------------------------------
 
-static bool is_same_file(const char *a, const char *b) {
-    struct stat first, second;
-    if (stat(a, &first) != 0 || stat(b, &second) != 0) return false;
-    return first.st_dev == second.st_dev && first.st_ino == second.st_ino;
-}
-
 static bool check_flags(const Settings *s, Error *error) {
     if (s->engine.device == DEVICE_CUDA)
         return fail(error,
@@ -125,7 +118,7 @@ static bool check_flags(const Settings *s, Error *error) {
         return fail(error, "--system, --chat-template and the template's variables need --chat");
     if (s->system && !check_utf8(slice_of(s->system), "the system prompt", error)) return false;
 
-    if (s->output && s->against && is_same_file(s->output, s->against))
+    if (s->output && s->against && disk_is_same(s->output, s->against))
         return fail(error, "--output would replace the trace that --against names");
     return !s->output || trace_check_output(s->output, error);
 }

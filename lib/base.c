@@ -68,6 +68,16 @@ void *duplicate(const void *memory, size_t bytes) {
 
 char *copy_string(const char *string) { return duplicate(string, strlen(string) + 1); }
 
+static int ascending(const void *a, const void *b) {
+    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
+    if (x == y) return 0;
+    return x < y ? -1 : 1;
+}
+
+void sort_numbers(uint64_t *numbers, int count) {
+    if (count > 1) qsort(numbers, count, sizeof *numbers, ascending);
+}
+
 // ---- 3. Text ----------------------------------------------------------------
 
 bool slice_is(Slice slice, const char *string) {
@@ -75,6 +85,16 @@ bool slice_is(Slice slice, const char *string) {
 }
 
 bool starts_with(const char *string, const char *prefix) { return !strncmp(string, prefix, strlen(prefix)); }
+
+bool has_suffix(const char *string, const char *suffix) {
+    size_t length = strlen(string);
+    return length >= strlen(suffix) && !strcmp(string + length - strlen(suffix), suffix);
+}
+
+Slice without_byte_order_mark(Slice text) {
+    bool has_mark = text.length >= 3 && !memcmp(text.data, "\xef\xbb\xbf", 3);
+    return has_mark ? (Slice){text.data + 3, text.length - 3} : text;
+}
 
 // Lengthens the text, and returns where the new bytes go.
 static char *text_extend(Text *text, size_t length) {
@@ -248,10 +268,10 @@ static bool read_whole(Text *out, int file, const char *path, size_t limit, Erro
     if (is_lfs_pointer(bytes, size))
         return fail(error, "%s is a Git LFS pointer, not the file itself: run `git lfs pull`", path);
 
-    // Some editors begin a file with a byte-order mark, which is no part of its text.
-    if (starts_with(bytes, "\xef\xbb\xbf")) {
-        memmove(bytes, bytes + 3, size - 3);
-        text_truncate(out, out->length - 3);
+    Slice text = without_byte_order_mark((Slice){bytes, size});
+    if (text.length < size) {
+        memmove(bytes, text.data, text.length);
+        text_truncate(out, out->length - size + text.length);
     }
     return true;
 }

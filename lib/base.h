@@ -45,6 +45,8 @@ __attribute__((returns_nonnull)) char *copy_string(const char *string);
         (array)->count++;                                                                       \
     } while (0)
 
+void sort_numbers(uint64_t *numbers, int count);  // the lowest first
+
 // ---- Text ----
 
 typedef struct {  // bytes that grow. It starts as {0}; after any text_ call a NUL follows them
@@ -54,6 +56,8 @@ typedef struct {  // bytes that grow. It starts as {0}; after any text_ call a N
 
 bool slice_is(Slice slice, const char *string);
 bool starts_with(const char *string, const char *prefix);
+bool has_suffix(const char *string, const char *suffix);
+Slice without_byte_order_mark(Slice text);  // U+FEFF, with which some editors begin a file
 
 // These append.
 void text_add(Text *text, const void *bytes, size_t length);
@@ -73,6 +77,11 @@ size_t utf8_valid_prefix(const char *bytes, size_t length);  // bytes before the
 size_t utf8_count(const char *bytes, size_t length);         // characters
 
 // ---- Files, the environment, time and chance ----
+
+#ifdef __APPLE__  // it has its own names for two of POSIX's times of a file
+#define st_mtim st_mtimespec
+#define st_ctim st_ctimespec
+#endif
 
 typedef struct {
     char text[4096];

@@ -19,9 +19,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define TREE_NUL "\xc0\x80"             // U+0000 inside a tree. No valid UTF-8 has these bytes
-#define REPLACEMENT "\xef\xbf\xbd"      // U+FFFD
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"  // U+FEFF
+#define TREE_NUL "\xc0\x80"         // U+0000 inside a tree. No valid UTF-8 has these bytes
+#define REPLACEMENT "\xef\xbf\xbd"  // U+FFFD
 
 // ---- 1. Parsing -------------------------------------------------------------
 
@@ -241,8 +240,7 @@ static cJSON *build_tree(Scan *s, Error *error) {
 }
 
 cJSON *json_parse(const char *text, size_t length, Error *error) {
-    bool has_mark = length >= 3 && !memcmp(text, BYTE_ORDER_MARK, 3);
-    const char *start = has_mark ? text + 3 : text;
+    const char *start = without_byte_order_mark((Slice){text, length}).data;
     Scan s = {.start = start, .at = start, .copied = start, .end = text + length};
 
     cJSON *root = NULL;

@@ -131,12 +131,6 @@ const char *skip_cluster(const char *at, const char *end) {
     return at;
 }
 
-static int ascending(const void *a, const void *b) {
-    uint64_t x = *(const uint64_t *)a, y = *(const uint64_t *)b;
-    if (x == y) return 0;
-    return x < y ? -1 : 1;
-}
-
 // Sorts each run of marks by combining class, then by place. A character of class 0 ends a run.
 static void sort_marks(Cluster *c) {
     int32_t *codes = c->codes.items;
@@ -149,7 +143,7 @@ static void sort_marks(Cluster *c) {
             PUSH(&c->order, combining << 53 | (uint64_t)i << 21 | (uint64_t)codes[i]);
         }
 
-        if (c->order.count > 1) qsort(c->order.items, c->order.count, sizeof(uint64_t), ascending);
+        sort_numbers(c->order.items, c->order.count);
         for (int k = 0; k < c->order.count; k++) codes[first + k] = c->order.items[k] & 0x1fffff;
     }
 }

@@ -15,10 +15,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifdef __APPLE__
-#define st_mtim st_mtimespec
-#endif
-
 struct WatchedFile {
     int file;
     char *name;  // without its folder, since a server's clients see the message

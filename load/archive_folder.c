@@ -201,12 +201,7 @@ typedef struct {
 typedef ARRAY(Listed) Listing;
 
 static double time_of_use(const struct stat *status) {
-#ifdef __APPLE__
-    const struct timespec time = status->st_mtimespec;
-#else
-    const struct timespec time = status->st_mtim;
-#endif
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+    return (double)status->st_mtim.tv_sec + 1e-9 * (double)status->st_mtim.tv_nsec;
 }
 
 // An entry whose header cannot be read stands alone.

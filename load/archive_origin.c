@@ -15,8 +15,6 @@
 
 #include "lib/checksum.h"
 #include "load/checkpoint.h"
-#include "load/files.h"
-#include "load/gguf.h"
 #include "load/int4.h"
 #include "load/model.h"
 
@@ -58,45 +56,15 @@ static bool add_program(Text *out, Error *error) {
 
 // To read all the weights would take longer than a start should. A tool can give another file the same size
 // and time of modification, but only the system sets the time of its last change of status.
-static void add_file(Text *out, const char *path) {
-    struct stat status;
-    if (stat(path, &status) != 0) return;
-#ifdef __APPLE__
-    const struct timespec times[] = {status.st_mtimespec, status.st_ctimespec};
-#else
-    const struct timespec times[] = {status.st_mtim, status.st_ctim};
-#endif
-    text_printf(out, "file of %lld bytes", (long long)status.st_size);
-    for (size_t i = 0; i < COUNT(times); i++)
-        text_printf(out, " %lld.%09ld", (long long)times[i].tv_sec, times[i].tv_nsec);
-    text_put_char(out, '\n');
-}
-
-// A file of tensors, or an index and the shards that it names.
-static void add_safetensors(Text *out, const char *folder, const char *name) {
-    add_file(out, path_join(folder, name).text);
-    if (!strstr(name, ".index.json")) return;
-
-    cJSON *index = settings_load(folder, name, &(Error){0});
-    const char *previous = "";
-    const cJSON *shard;
-    cJSON_ArrayForEach (shard, json_get(index, "weight_map")) {
-        if (!cJSON_IsString(shard) || !strcmp(shard->valuestring, previous)) continue;
-        add_file(out, path_join(folder, shard->valuestring).text);
-        previous = shard->valuestring;
-    }
-    cJSON_Delete(index);
-}
-
 static void add_weights(Text *out, const Checkpoint *c) {
-    if (c->gguf) {
-        for (int number = 1; number <= shard_of(c->config_path.text).count; number++)
-            add_file(out, shard_path(c->config_path.text, number).text);
-        return;
+    FileNames paths = checkpoint_weight_files(c);
+    for (int i = 0; i < paths.count; i++) {
+        struct stat status;
+        if (stat(paths.items[i], &status) != 0) continue;
+        text_printf(out, "file %llx, changed at %lld.%09ld\n", (unsigned long long)disk_stamp(paths.items[i]),
+                    (long long)status.st_ctim.tv_sec, status.st_ctim.tv_nsec);
     }
-
-    const char *usual = folder_has(c->folder.text, WEIGHTS_FILE) ? WEIGHTS_FILE : WEIGHTS_INDEX_FILE;
-    add_safetensors(out, c->folder.text, json_string(c->config, "transformers_weights", usual));
+    file_names_free(&paths);
 }
 
 bool origin_add_files(Text *out, const Checkpoint *checkpoint, const Options *o, Error *error) {
@@ -119,8 +87,7 @@ void origin_add_model(Text *out, const Model *last, const Options *o) {
 
     // A CPU's own name would count its threads too.
     if (!info->is_gpu) {
-        text_put(out, o->device == DEVICE_PLAIN ? "plain loops" : cpu_choose(&(Error){0})->name);
-        if (o->exact_inputs && !environment_or("PONDER_SIMD", NULL)) text_put(out, ", with exact inputs");
+        text_put(out, last->kernels ? last->kernels->name : "plain loops");
         return;
     }
     for (const Model *m = last; m; m = m->previous)

@@ -46,6 +46,7 @@ static Backend *open_card(const Config *c, int card, Limits limits, const Option
 }
 
 static Model *start_stage(const Config *c, Placement place, int stage, const Options *o, Error *error) {
+    const CpuKernels *kernels = NULL;
     Backend *b;
     if (place.device == DEVICE_CUDA) {
         b = open_card(c, place.first_card + stage, place.limits, o, error);
@@ -53,13 +54,14 @@ static Model *start_stage(const Config *c, Placement place, int stage, const Opt
         b = plain_open();
     } else {
         bool is_exact = place.is_reference || (o->exact_inputs && !environment_or("PONDER_SIMD", NULL));
-        const CpuKernels *kernels = is_exact ? cpu_choose_exact() : cpu_choose(error);
+        kernels = is_exact ? cpu_choose_exact() : cpu_choose(error);
         b = kernels ? kernels->open(o->threads) : NULL;
     }
     if (!b) return NULL;
 
     Model *m = allocate(1, sizeof *m);
     m->backend = b;
+    m->kernels = kernels;
     m->is_last = stage == place.n_stages - 1;
     m->has_drafter = m->is_last && o->speculate == SPECULATE_MTP;
     m->info = (ModelInfo){.vocab_size = c->vocab_size,

@@ -54,6 +54,9 @@ bool checkpoint_read_tensors(Checkpoint *c, Error *error);
 bool checkpoint_read_text(Checkpoint *c, Error *error);  // in text_files.c
 void checkpoint_close(Checkpoint *c);
 
+// The paths of all the files that may hold its weights, for whoever must notice a change in them. Free it.
+FileNames checkpoint_weight_files(const Checkpoint *c);
+
 // Only downloads it. Like checkpoint_open, it fetches no weights for a config that ponder cannot run.
 bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Error *error);
 

@@ -46,10 +46,6 @@ Path disk_parent(const char *path) {
     return disk_path("%.*s", slash ? (int)(slash + 1 - path) : 0, path);
 }
 
-bool name_ends_with(const char *name, const char *ending) {
-    return strlen(name) >= strlen(ending) && !strcmp(name + strlen(name) - strlen(ending), ending);
-}
-
 // ---- 2. Looking -------------------------------------------------------------
 
 static int by_name(const void *a, const void *b) { return strcmp(*(char *const *)a, *(char *const *)b); }
@@ -76,17 +72,17 @@ int64_t disk_size(const char *path) {
 uint64_t disk_stamp(const char *path) {
     struct stat status;
     if (stat(path, &status) != 0) return 0;
-#ifdef __APPLE__
-    const struct timespec time = status.st_mtimespec;
-#else
-    const struct timespec time = status.st_mtim;
-#endif
-    return scramble(scramble(scramble(status.st_size) ^ time.tv_sec) ^ time.tv_nsec);
+    return scramble(scramble(scramble(status.st_size) ^ status.st_mtim.tv_sec) ^ status.st_mtim.tv_nsec);
 }
 
 bool disk_is_link(const char *path) {
     struct stat status;
     return lstat(path, &status) == 0 && S_ISLNK(status.st_mode);
+}
+
+bool disk_is_same(const char *a, const char *b) {
+    struct stat x, y;
+    return !stat(a, &x) && !stat(b, &y) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
 }
 
 SizeText size_text(double bytes) {

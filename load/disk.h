@@ -18,12 +18,12 @@ void file_names_free(FileNames *names);
 
 PRINTF_LIKE(1) Path disk_path(const char *format, ...);  // as with path_join, one too long is left empty
 Path disk_parent(const char *path);                      // with its last slash; or empty
-bool name_ends_with(const char *name, const char *ending);
 
 FileNames disk_list(const char *folder);  // in order, with hidden names but not . and ..
 int64_t disk_size(const char *path);      // or -1, if it is no regular file or link to one
 uint64_t disk_stamp(const char *path);    // a hash of its size and the time of its last change; or 0
 bool disk_is_link(const char *path);
+bool disk_is_same(const char *a, const char *b);  // two names of one file or folder
 
 void disk_make_folders_above(const char *path, int mode);  // as far as it can
 bool disk_make_folders(const char *path, Error *error);    // as mkdir -p

@@ -168,19 +168,22 @@ static bool check_weight_map(const cJSON *map, const char *path, Error *error) {
     return true;
 }
 
+static void add_shards(FileNames *names, const cJSON *map) {
+    const cJSON *shard;
+    cJSON_ArrayForEach (shard, map)
+        if (cJSON_IsString(shard)) file_names_add(names, shard->valuestring);
+}
+
 bool shard_names(FileNames *names, const char *folder, Error *error) {
     cJSON *index = settings_load(folder, WEIGHTS_INDEX_FILE, error);
     const cJSON *map = json_get(index, "weight_map");
     bool ok = index && check_weight_map(map, path_join(folder, WEIGHTS_INDEX_FILE).text, error);
-
-    const cJSON *shard;
-    if (ok)
-        cJSON_ArrayForEach (shard, map) file_names_add(names, shard->valuestring);
+    if (ok) add_shards(names, map);
     cJSON_Delete(index);
     return ok;
 }
 
-bool is_weights_name(const char *name) { return name_ends_with(name, ".safetensors"); }
+bool is_weights_name(const char *name) { return has_suffix(name, ".safetensors"); }
 
 // ---- 4. Whole folders -------------------------------------------------------
 
@@ -210,6 +213,26 @@ FileNames folder_checkpoint_files(const char *folder) {
         if (disk_size(path_join(folder, all.items[i]).text) >= 0) file_names_add(&present, all.items[i]);
     file_names_free(&all);
     return present;
+}
+
+FileNames folder_weight_files(const char *folder, const char *named) {
+    // Those that are read may lie in a folder below, or have another ending.
+    const char *first = named ? named : WEIGHTS_INDEX_FILE;
+    cJSON *index = strstr(first, ".index.json") ? settings_load(folder, first, &(Error){0}) : NULL;
+    FileNames names = {0};
+    file_names_add(&names, first);
+    add_shards(&names, json_get(index, "weight_map"));
+    cJSON_Delete(index);
+
+    FileNames all = disk_list(folder);
+    for (int i = 0; i < all.count; i++)
+        if (strstr(all.items[i], ".safetensors")) file_names_add(&names, all.items[i]);
+    file_names_free(&all);
+
+    FileNames paths = {0};
+    for (int i = 0; i < names.count; i++) file_names_add(&paths, path_join(folder, names.items[i]).text);
+    file_names_free(&names);
+    return paths;
 }
 
 bool folder_has_tokenizer(const char *folder) {

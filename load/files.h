@@ -67,6 +67,8 @@ bool file_is_unsettled(const SmallFile *file, HubNeed need, const char *folder, 
 
 // The names of the checkpoint's files that are there: of those that a download would fetch. Free it.
 FileNames folder_checkpoint_files(const char *folder);
+// The paths of its safetensors files and indexes, and of any others that `named` or the usual index leads to.
+FileNames folder_weight_files(const char *folder, const char *named);
 bool is_weights_name(const char *name);
 
 const char *base_name(const char *name);  // without its folder

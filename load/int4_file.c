@@ -26,7 +26,6 @@
 #include "lib/checksum.h"
 #include "lib/tables.h"
 #include "lib/watch.h"
-#include "load/gguf.h"
 #include "load/int4.h"
 
 #define MAGIC "ponder-int4"
@@ -62,17 +61,9 @@ static uint64_t checksum_of(const char *bytes, size_t size) {
 
 static uint64_t hash_files(const Checkpoint *c) {
     uint64_t sum = 0;
-    if (c->gguf) {
-        for (int number = 1; number <= shard_of(c->config_path.text).count; number++)
-            sum += disk_stamp(shard_path(c->config_path.text, number).text);
-        return sum;
-    }
-
-    FileNames names = disk_list(c->folder.text);
-    for (int i = 0; i < names.count; i++)
-        if (strstr(names.items[i], ".safetensors"))
-            sum += disk_stamp(path_join(c->folder.text, names.items[i]).text);
-    file_names_free(&names);
+    FileNames paths = checkpoint_weight_files(c);
+    for (int i = 0; i < paths.count; i++) sum += disk_stamp(paths.items[i]);
+    file_names_free(&paths);
     return sum;
 }
 

@@ -34,7 +34,7 @@ static double size_of_all(const char *folder, const char *ending) {
     double bytes = 0;
     for (int i = 0; i < names.count; i++) {
         const Path whole = name_of_part(names.items[i]);
-        if (name_ends_with(*whole.text ? whole.text : names.items[i], ending))
+        if (has_suffix(*whole.text ? whole.text : names.items[i], ending))
             bytes += size_in(folder, names.items[i]);
     }
     file_names_free(&names);
@@ -122,7 +122,7 @@ static void add_names_of_begun(FileNames *names, const char *notes) {
     FileNames all_notes = disk_list(notes);
     for (int i = 0; i < all_notes.count; i++) {
         char *name = all_notes.items[i];
-        if (!name_ends_with(name, "." COMMIT_NOTE)) continue;
+        if (!has_suffix(name, "." COMMIT_NOTE)) continue;
         name[strlen(name) - strlen("." COMMIT_NOTE)] = 0;
 
         bool is_known = false;
@@ -197,7 +197,7 @@ static void add_stray_int4s(Inventory *all, const char *folder) {
     FileNames names = disk_list(folder);
     for (int i = 0; i < names.count; i++) {
         Path path = path_join(folder, names.items[i]);
-        bool is_stray = name_ends_with(path.text, INT4_ENDING) && disk_size(path.text) >= 0;
+        bool is_stray = has_suffix(path.text, INT4_ENDING) && disk_size(path.text) >= 0;
         for (int j = 0; j < all->count; j++)
             if (!strcmp(base_name(all->items[j].path), names.items[i])) is_stray = false;
 

@@ -81,6 +81,7 @@ struct Model {
     const struct Tensors *stand_ins;
 
     Backend *backend;
+    const CpuKernels *kernels;  // that the backend was opened from, if it is cpu.c's
     RunState state;
     ModelInfo info;
     ARRAY(void *) buffers;  // host memory that the backend may point into

@@ -20,7 +20,6 @@
  *   3. One model's paths */
 #include "load/places.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 #ifdef __APPLE__
 #include <mach-o/dyld.h>
@@ -53,14 +52,9 @@ Path places_chosen(void) {
     return chosen;
 }
 
-static bool is_same_folder(const char *a, const char *b) {
-    struct stat x, y;
-    return !stat(a, &x) && !stat(b, &y) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
-}
-
 static void add_place(FileNames *places, const char *place) {
     for (int i = 0; i < places->count; i++)
-        if (is_same_folder(places->items[i], place)) return;
+        if (disk_is_same(places->items[i], place)) return;
     if (*place) file_names_add(places, place);
 }
 
@@ -141,7 +135,7 @@ bool download_has_begun_gguf(const Download *d) {
     FileNames notes = disk_list(d->notes.text);
     bool has_begun = false;
     for (int i = 0; i < notes.count; i++)
-        if (name_ends_with(notes.items[i], "." COMMIT_NOTE)) has_begun = true;
+        if (has_suffix(notes.items[i], "." COMMIT_NOTE)) has_begun = true;
     file_names_free(&notes);
     return has_begun;
 }

@@ -56,7 +56,7 @@ static bool meets_link(Removal *r, const char *path, size_t trusted) {
 
 // `folder` has been found to be no link.
 static void delete_in(Removal *r, const char *folder, const char *name) {
-    const Path path = disk_path("%s%s%s", folder, name_ends_with(folder, "/") ? "" : "/", name);
+    const Path path = disk_path("%s%s%s", folder, has_suffix(folder, "/") ? "" : "/", name);
     const int64_t size = disk_size(path.text);
     if (size < 0 || meets_link(r, path.text, strlen(folder))) return;
 
@@ -100,8 +100,8 @@ static void leave_all_in(Removal *r, const char *folder) {
 // An empty note says that the hub lacks a file of that name.
 static bool is_note(const char *folder, const char *name) {
     if (strstr(name, REPLACED_ENDING)) return false;
-    if (!strcmp(name, COMMIT_NOTE) || name_ends_with(name, "." COMMIT_NOTE)) return true;
-    if (starts_with(name, RECEIPTS_NOTE) || starts_with(name, TAG_NOTE) || name_ends_with(name, DRAFT_ENDING))
+    if (!strcmp(name, COMMIT_NOTE) || has_suffix(name, "." COMMIT_NOTE)) return true;
+    if (starts_with(name, RECEIPTS_NOTE) || starts_with(name, TAG_NOTE) || has_suffix(name, DRAFT_ENDING))
         return true;
     return *name_of_part(name).text || disk_size(path_join(folder, name).text) == 0;
 }
@@ -292,7 +292,7 @@ static bool remove_by_path(Removal *r, const ModelName *name, Error *error) {
     const Path folder = folder_exists(path.text) ? path : disk_parent(path.text);
     if (meets_link(r, folder.text, 0)) return true;
 
-    if (name_ends_with(path.text, INT4_ENDING)) {
+    if (has_suffix(path.text, INT4_ENDING)) {
         delete_in(r, *folder.text ? folder.text : ".", base_name(path.text));
     } else {
         delete_int4_of(r, path.text);

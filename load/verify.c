@@ -90,15 +90,15 @@ static bool has_format(const Glance *g, const char *name) {
     if (is_lfs_pointer(g->start, (size_t)g->size)) return false;
     if (is_weights_name(name)) return is_safetensors(g);
     if (is_gguf_name(name)) return starts_with(g->start, "GGUF");
-    if (name_ends_with(name, ".json")) return is_json_object(g);
-    if (name_ends_with(name, ".jinja")) return is_template(g);
+    if (has_suffix(name, ".json")) return is_json_object(g);
+    if (has_suffix(name, ".jinja")) return is_template(g);
     return true;
 }
 
 static Form form_of(Glance *g, const char *name) {
     if (pread(g->file, g->start, GLANCE_BYTES, 0) < 0) return WELL_FORMED;
     if (pread(g->file, g->end, GLANCE_BYTES, MAX(g->size - GLANCE_BYTES, 0)) < 0) return WELL_FORMED;
-    g->text = g->start + (starts_with(g->start, "\xef\xbb\xbf") ? 3 : 0);
+    g->text = without_byte_order_mark(slice_of(g->start)).data;
     g->text += strspn(g->text, " \t\r\n");
 
     if (is_markup(g) || is_json_error(g)) return ERROR_PAGE;

@@ -25,7 +25,10 @@ ssize_t send(int socket, const void *bytes, size_t length, int flags) {
     return sendto(socket, bytes, LITTLE, flags, NULL, 0);
 }
 
-int poll(struct pollfd *sockets, nfds_t count, int ms) {
+// Under its own name it would take on glibc's declaration, which says that `sockets` is never read.
+int logged_poll(struct pollfd *sockets, nfds_t count, int ms) __asm__("poll");
+
+int logged_poll(struct pollfd *sockets, nfds_t count, int ms) {
     if (count != 1 || sockets->events != POLLOUT) {
         struct timespec limit = {.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000L};
         return ppoll(sockets, count, ms < 0 ? NULL : &limit, NULL);

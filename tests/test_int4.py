@@ -276,6 +276,16 @@ def test_a_stale_file_is_made_again(folder):
     assert "other weights" in score(folder)[1]
 
 
+def test_weights_in_a_folder_below_are_watched_too(folder):
+    (folder / "below").mkdir()
+    weights = (folder / "model.safetensors").rename(folder / "below" / "w.safetensors")
+    named = ("--hf-overrides", '{"transformers_weights": "below/w.safetensors"}')
+    score(folder, *named)
+    assert "quantized" not in score(folder, *named)[1]
+    weights.write_bytes(weights.read_bytes()[:-2] + b"\0\0")
+    assert "other weights" in score(folder, *named)[1]
+
+
 def test_where_the_folder_cannot_be_written_the_cache_is_used_or_nothing(folder, home):
     (folder / (SAVED + ".partial")).mkdir()  # which stops even root
     expected, _ = score(folder)
