@@ -160,7 +160,7 @@ static void stop_clock(void) { watch->trace->layers[watch->layer].seconds += clo
 // A step takes many tokens through each layer in turn.
 static void show_progress(void) {
     const Model *m = watch->model;
-    progress_show(watch->progress, "ponder: tracing: %d of %d tokens, and %d of %d layers for the next",
+    progress_show(watch->progress, "ponder: tracing: %d of %d tokens done, now at layer %d of %d",
                   m->state.batch.tokens[0].position, watch->trace->n_tokens, watch->layer + 1, m->n_layers);
 }
 
