@@ -47,6 +47,17 @@ typedef struct {
     int rule;
 } Needed;
 
+typedef struct {
+    const char *name;  // NULL if it has none of the object's names
+    int key, value;    // rules
+} Member;
+
+typedef struct {  // the members that an object must choose among, to have enough of them
+    char *path;
+    ARRAY(Member) members;
+    int needed;
+} Supply;
+
 typedef struct {  // for one schema
     Grammar *g;
     const Common *common;
@@ -61,6 +72,7 @@ typedef struct {  // for one schema
     Text path;             // to the current value, as in "guests[].name". After a refusal it stays there
     int n_optional;        // steps of that path that a reply need not take
     ARRAY(Needed) needed;  // the values that every reply has, each before the one around it
+    ARRAY(Supply) supplies;
 } Compiler;
 
 typedef struct {
@@ -467,11 +479,6 @@ static int key_rule(Compiler *c, const Object *o, int texts) {
     return rule;
 }
 
-typedef struct {
-    const char *name;  // NULL if it has none of the object's names
-    int key, value;    // rules
-} Member;
-
 static int member_rule(Compiler *c, const Object *o, Member m, int next) {
     Grammar *g = c->g;
     const CallSyntax *syntax = c->common->syntax;
@@ -549,7 +556,7 @@ static int other_member(Compiler *c, const Object *o, int needed) {
     }
 
     int members = NEVER;
-    int keys = NEVER;
+    Supply supply = {.needed = needed};
     KeyPatterns patterns = demand_key_patterns(c->r, o->d);
     for (unsigned matched = !wants_any; matched < 1u << patterns.count && grammar_spend(g, 1); matched++) {
         if (patterns.count > MAX_SHARED_KEYS && (matched & (matched - 1))) continue;
@@ -562,13 +569,30 @@ static int other_member(Compiler *c, const Object *o, int needed) {
         if (!grammar_is_dead(g, m.key)) {
             m.value = inner_rule(c, value);
             members = grammar_either(g, members, member_rule(c, o, m, END));
-            keys = grammar_either(g, keys, m.key);
+            if (o->of_set) PUSH(&supply.members, m);
         }
         leave(c, back, END);
     }
 
-    if (o->of_set && keys != NEVER) check_supply(c, grammar_size(g), keys, needed, "minProperties");
+    if (supply.members.count) {
+        supply.path = copy_string(text_slice(&c->path).data);
+        PUSH(&c->supplies, supply);
+    }
     return members;
+}
+
+// A key counts only if some value can follow it. A value may lead back to the object around it, so that is
+// known only when the whole schema is compiled and pruned.
+static void check_keys(Compiler *c, const Supply *supply) {
+    if (grammar_failure(c->g)) return;
+    int keys = NEVER;
+    for (int i = 0; i < supply->members.count; i++) {
+        Member m = supply->members.items[i];
+        if (!grammar_is_dead(c->g, m.value)) keys = grammar_either(c->g, keys, m.key);
+    }
+
+    if (keys != NEVER) check_supply(c, grammar_size(c->g), keys, supply->needed, "minProperties");
+    if (grammar_failure(c->g)) text_put(&c->path, supply->path);
 }
 
 // Going backwards, members[k] writes one or more of the remaining ones if k have been written, skipping only
@@ -878,6 +902,7 @@ int values_rule(const Common *common, const cJSON *schema, Demand d, bool is_loo
     demand_add(&r, &d, schema);
     int rule = value_rule(&c, &d);
     grammar_prune(g, size);
+    for (int i = 0; i < c.supplies.count; i++) check_keys(&c, &c.supplies.items[i]);
     if (grammar_spend(g, 0) && grammar_is_dead(g, rule)) blame_dead_end(&c);
 
     if (grammar_failure(g)) {
@@ -889,6 +914,11 @@ int values_rule(const Common *common, const cJSON *schema, Demand d, bool is_loo
 
     for (int i = 0; i < c.needed.count; i++) free(c.needed.items[i].path);
     free(c.needed.items);
+    for (int i = 0; i < c.supplies.count; i++) {
+        free(c.supplies.items[i].path);
+        free(c.supplies.items[i].members.items);
+    }
+    free(c.supplies.items);
     text_free(&c.path);
     free(c.compiled.items);
     numbering_free(&c.demands);

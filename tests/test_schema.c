@@ -150,6 +150,8 @@ TEST(schemas_are_refused_with_the_reason) {
         {"{'uniqueItems':true,'minItems':4,'items':{'enum':[1,1.0,1.5,null]}}", "more distinct values"},
         {"{'uniqueItems':true,'enum':[[1,1]]}", "also be a set"},
         {"{'minProperties':3,'propertyNames':{'enum':['a','b']}}", "more distinct values"},
+        {"{'properties':{'o':{'minProperties':2,'patternProperties':{'^a$':{},'^[bc]$':{'enum':[]}}}}}",
+         "property \"o\": \"minProperties\" asks for more distinct values"},
         {"{'items':{'$id':'other.json','items':{'$ref':'#'}}}", "inner \"$id\""},
         {"{'type':'object','required':['a','b'],'properties':{'b':{'type':'object','required':['c'],'properties':{'c':{'enum':[]}}}}}",
          "property \"b.c\": no value"},
