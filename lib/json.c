@@ -505,7 +505,9 @@ void json_write_float(Text *out, double number) {
 }
 
 static void write_number(Text *out, const cJSON *number) {
-    if (json_is_float(number)) {
+    if (isinf(number->valuedouble)) {
+        text_put(out, number->valuedouble < 0 ? "-1e999" : "1e999");  // as it came, since Infinity is no JSON
+    } else if (json_is_float(number)) {
         json_write_float(out, number->valuedouble);
     } else if (number->valuestring) {
         text_put(out, number->valuestring);

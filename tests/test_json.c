@@ -32,6 +32,9 @@ TEST(json_keeps_what_cjson_forgets) {
                      "{\n \"a\": \"\\u00e9\\ud83e\\udda9\",\n \"b\": [\n  1,\n  []\n ]\n}");
 }
 
+// Python would write Infinity, and a saved chat or a reply that held it could not be read.
+TEST(json_writes_json_for_a_number_too_large) { check_round_trip("[2e308, -1e999]", NULL, "[1e999,-1e999]"); }
+
 TEST(json_refuses_what_cjson_lets_through) {
     static const char *cases[] = {"",          " ",        "{} x", "01",          "1.",     "-",
                                   "1.5.5",     "\"\xff\"", "[1",   "\"a",         "\"\n\"", "\"\\x\"",
