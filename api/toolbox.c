@@ -112,7 +112,8 @@ static void describe_in_turn(Text *turn, Tool *tool) {
 
 // Of two tools with one name, the later stands.
 static Tool *keep_tool(Toolbox *box, Tool tool) {
-    for (Tool *old = box->tools.items; old < box->tools.items + box->tools.count; old++) {
+    for (int i = 0; i < box->tools.count; i++) {
+        Tool *old = &box->tools.items[i];
         if (strcmp(old->shown, tool.shown)) continue;
         *old = tool;
         return old;
