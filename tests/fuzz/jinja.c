@@ -1,20 +1,12 @@
 /* jinja.c: any bytes as a chat template. It must be refused with a reason, or render to UTF-8. */
-#include <stdio.h>
-#include <stdlib.h>
-
 #include "lib/jinja.c"  // for render(), to run it under lower limits and so try more templates
+#include "fuzz.h"
 
 static const char conversation[] =
     "{\"messages\": [{\"role\": \"user\", \"content\": \" H\\u00e9 \\u0000\\ud83e\\udda9\\n\"},"
     " {\"role\": \"assistant\", \"content\": \"<think>a</think> b\", \"tool_calls\": [{\"function\":"
     " {\"name\": \"f\", \"arguments\": {\"k\": [1.0, true, null]}}}]}], \"tools\": null,"
     " \"xs\": [3, -1, 2.5, 18446744073709551615, 1e999], \"d\": {\"b\": \"x\", \"A\": {}, \"\": []}}";
-
-static void require(bool condition, const char *what) {
-    if (condition) return;
-    fprintf(stderr, "%s\n", what);
-    abort();
-}
 
 // UTF-8, but for the two odd spellings that jinja.h lets through.
 static bool is_text(Slice text) {
@@ -44,14 +36,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     Text out = {0};
     Run r = {.error = &error, .line = 1, .out = &out, .max_memory = 1 << 20, .max_depth = MAX_DEPTH};
     if (t && render(&r, t, variables)) {
-        require(is_text(text_slice(&out)), "the output is not UTF-8");
-        require(r.depth == 0, "the depth did not return to 0");
+        EXPECT(is_text(text_slice(&out)));
+        EXPECT(r.depth == 0);
     } else {
-        require(starts_with(error.message, "line ") || starts_with(error.message, "the template "),
-                "no reason");
+        EXPECT(starts_with(error.message, "line ") || starts_with(error.message, "the template "));
     }
 
     run_release(&r, 0);
+    text_free(&r.origins);
     text_free(&out);
     jinja_free(t);
     return 0;

@@ -1,18 +1,13 @@
 /* reply.c: fuzzes stream.c, and the reader of tool calls below it, with whatever a model may write. The first
  * byte holds the rules. Each other byte is a token: itself, or from 0xf0 on a tag. A second byte from 0xe0 to
  * 0xef chooses a row of the table of syntaxes. */
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-
-#include "core.h"
-#include "lib/json.h"
+#include "service.h"
 
 // The arguments of every call are a JSON object. Those of a long one may be left unfinished.
 static void check_arguments(const Text *arguments, Finish finish) {
     cJSON *json = json_parse(text_slice(arguments).data, arguments->length, &(Error){0});
     bool may_be_unfinished = arguments->length > HELD_ARGUMENT_BYTES && finish != FINISH_TOOL_CALLS;
-    if (!cJSON_IsObject(json) && !may_be_unfinished) abort();
+    EXPECT(cJSON_IsObject(json) || may_be_unfinished);
     cJSON_Delete(json);
 }
 
@@ -30,42 +25,6 @@ static void check_calls(const Events *events) {
     text_free(&arguments);
 }
 
-static void add_token(cJSON *added, const char *text, int *next_id) {
-    const cJSON *token;
-    cJSON_ArrayForEach (token, added)
-        if (!text || json_is(token, "content", text)) return;
-
-    cJSON *copy = cJSON_Duplicate(added->child, true);
-    json_set(copy, "id", cJSON_CreateNumber(*next_id));
-    json_set(copy, "content", cJSON_CreateString(text));
-    cJSON_AddItemToArray(added, copy);
-    *next_id += 1;
-}
-
-// The mimic's tokenizer, with the markers of every row.
-static Tokenizer *open_tokenizer(void) {
-    cJSON *file = json_load("build/fixtures/mimic/tokenizer.json", &(Error){""});
-    cJSON *added = json_get(file, "added_tokens");
-    int next_id = (int)json_number(added->child->prev, "id", 0) + 1;
-    for (const Syntax *row = syntaxes; row < syntaxes + N_SYNTAXES; row++) {
-        if (!syntax_has_headers(row)) add_token(added, row->thought.open, &next_id);
-        add_token(added, row->thought.close, &next_id);
-        for (Marker marker = NO_MARKER; marker < N_MARKERS; marker++) {
-            const char *text = syntax_marker(row, marker);
-            if (text && !strstr(text, "function_calls")) add_token(added, text, &next_id);
-        }
-    }
-
-    Text text = {0};
-    json_write(&text, file, NULL);
-    mkdir("build/fixtures/markers", 0777);
-    FILE *out = fopen("build/fixtures/markers/tokenizer.json", "w");
-    if (!out || fputs(text.data, out) < 0 || fclose(out)) abort();
-    text_free(&text);
-    cJSON_Delete(file);
-    return tokenizer_open("build/fixtures/markers", &(Error){""});
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static Tokenizer *t;
     static cJSON *tools;
@@ -73,7 +32,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         tools = cJSON_Parse(
             "[{\"function\":{\"name\":\"f\",\"parameters\":{\"properties\":{\"s\":{\"type\":\"string\"},"
             "\"n\":{\"type\":[\"integer\",\"array\"]},\"u\":{\"type\":[\"string\",\"object\"]}}}}}]");
-        t = open_tokenizer();
+        t = tokenizer_open(write_tiny_model().text, &(Error){0});
     }
     if (size < 2) return 0;
 
@@ -122,10 +81,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     for (int i = 0; i < events.list.count; i++) {  // whole characters; no arguments before a call; one finish
         const Event *e = &events.list.items[i];
         called |= e->kind == EVENT_CALL;
-        if (utf8_valid_prefix(e->text.data, e->text.length) < e->text.length ||
-            (e->kind == EVENT_ARGUMENTS && !called) ||
-            (e->kind == EVENT_FINISH) != (i == events.list.count - 1))
-            abort();
+        EXPECT(is_utf8(e->text));
+        EXPECT(e->kind != EVENT_ARGUMENTS || called);
+        EXPECT((e->kind == EVENT_FINISH) == (i == events.list.count - 1));
     }
     check_calls(&events);
     stream_close(s);

@@ -1,66 +1,104 @@
-/* request.c: fuzzes HTTP and the requests in it, through a real engine on a tiny model.
+/* request.c: a request in any format, through its handler and a real engine.
  *
- * An input that begins with a digit is the body for that route. Any other is what a client sends, as it is.
- */
-#include "server.c"
+ * An input's first line is a digit for the route, and then perhaps a letter for another chat template. With
+ * one of those the request is mended and rendered, but not run. The rest is the body. */
+#include "load/disk.h"
+#include "service.h"
 
-static Server server;
+static const struct {
+    const char *path;
+    Handler *handler;
+    ErrorWriter *write_error;
+} routes[] = {
+    {"/v1/chat/completions", serve_chat_completion, write_openai_error},
+    {"/v1/completions", serve_completion, write_openai_error},
+    {"/v1/responses", serve_responses, write_responses_error},
+    {"/v1/messages", serve_messages, write_anthropic_error},
+    {"/v1/messages/count_tokens", serve_count_tokens, write_anthropic_error},
+    {"/tokenize", serve_tokenize, write_openai_error},
+    {"/detokenize", serve_detokenize, write_openai_error},
+};
 
-static void open_server(void) {
-    static ServerOptions options = {.timeout = 0.02};
-    static Service service = {.name = "m", .root = "m"};
-    Options tiny = {.device = DEVICE_CPU,
-                    .threads = 1,
-                    .dummy_weights = true,
-                    .cache_bytes = 1 << 20,
-                    .max_model_len = 256,
-                    .speculate = SPECULATE_NGRAM,
-                    .hf_overrides = "{\"hidden_size\":16,\"intermediate_size\":16,\"head_dim\":16}"};
-    Error error;
-    service.engine = engine_open("build/fixtures/mimic", &tiny, &error);
-    if (!service.engine) abort();
-    service.chat = chat_open(engine_checkpoint(service.engine), NULL, NULL, &error);
-    if (!service.chat) abort();
-    service.defaults = cJSON_Parse("{\"max_tokens\":8,\"seed\":1}");
-    server = (Server){.options = &options, .service = &service};
+static const Chat *chat_of(uint8_t letter) {
+    static FileNames names;
+    static Chat *chats[256];
+    if (!names.count) names = disk_list(SEEDS "/templates");
+
+    int number = letter % names.count;
+    Path path = disk_path(SEEDS "/templates/%d.jinja", number);
+    if (!chats[number])
+        chats[number] = chat_open(engine_checkpoint(tiny_service()->engine), path.text, NULL, &(Error){0});
+    EXPECT(chats[number]);
+    return chats[number];
+}
+
+// ---- The client ----
+
+static Text heard;
+static _Atomic int patience;  // in steps. A request may ask for a thousand long replies
+
+static bool take_events(Exchange *x, bool may_wait) {
+    (void)may_wait;
+    text_add(&heard, x->out.data, x->out.length);
+    text_truncate(&x->out, 0);
+    return true;
+}
+
+static bool has_left(void *exchange) {
+    (void)exchange;
+    patience--;
+    return patience < 0;
+}
+
+static void check_events(Slice events) {
+    while (events.length) {
+        Slice value = take_until(&events, "\n");
+        Slice field = take_until(&value, ": ");
+        if (slice_is(field, "data")) {
+            EXPECT(is_json(value) || slice_is(value, "[DONE]"));
+        } else {
+            EXPECT(!field.length || slice_is(field, "event"));
+        }
+    }
+}
+
+// A client's mistake is never a 500, and a reply is always JSON.
+static void check_reply(Exchange *x, ErrorWriter *write_error) {
+    EXPECT(x->problem.status != 500);
+    bool is_stream = x->problem.status ? heard.length > 0 : x->streaming;
+    if (x->problem.status) {
+        EXPECT(*x->problem.error.message);
+        text_truncate(&x->out, 0);
+        write_error(&x->out, &x->problem, is_stream);
+    }
+
+    take_events(x, true);
+    if (is_stream) {
+        check_events(text_slice(&heard));
+    } else if (!x->abandoned) {
+        EXPECT(is_json(text_slice(&heard)));
+    }
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    if (!server.service) open_server();
-    Text sent = {0};
-    bool is_body = size && data[0] >= '0' && data[0] <= '9';
-    if (is_body) {
-        const char *path = routes[data[0] - '0'].path;
-        data++;
-        size--;
-        text_printf(&sent, "POST %s HTTP/1.0\r\nContent-Length: %zu\r\n\r\n", path, size);
-    }
-    text_add(&sent, data, size);
-    int ends[2];
-    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) ||
-        write(ends[0], sent.data, sent.length) < 0)
-        abort();
-    if (!is_body) shutdown(ends[0], SHUT_WR);
-    Connection *c = allocate(1, sizeof *c);
-    c->server = &server;
-    c->socket = ends[1];
-    c->source = (HttpSource){.receive = receive, .count_body = count_body, .owner = c};
-    while (answer_request(c)) continue;
+    Slice input = {(const char *)data, size};
+    Slice line = take_until(&input, "\n");
+    if (!line.length) return 0;
+    size_t route = (uint8_t)(data[0] - '0') % COUNT(routes);
 
-    // A client's mistake is never a 500, and a whole reply is always JSON.
-    static char reply[1 << 16];
-    ssize_t length = read(ends[0], reply, sizeof reply - 1);
-    reply[MAX(length, 0)] = 0;
-    const char *body = strstr(reply, "\r\n\r\n");
-    if (starts_with(reply, "HTTP/1.1 500")) abort();
-    if (is_body && body && body[4] == '{' && length < (ssize_t)sizeof reply - 1) {
-        cJSON *parsed = json_parse(body + 4, strlen(body + 4), &(Error){""});
-        if (!parsed) abort();
-        cJSON_Delete(parsed);
+    Service service = *tiny_service();
+    if (line.length > 1) service.chat = (Chat *)chat_of(data[1]);
+    Path path = disk_path("%s%s", routes[route].path, line.length > 1 ? "/render" : "");
+
+    Exchange x = {.service = &service, .path = path.text, .flush = take_events, .left = has_left};
+    x.body = json_parse(input.data, input.length, &(Error){0});
+    if (cJSON_IsObject(x.body)) {
+        patience = 64;
+        text_truncate(&heard, 0);
+        routes[route].handler(&x);
+        check_reply(&x, routes[route].write_error);
     }
-    close(ends[0]);
-    close(ends[1]);
-    free(c);
-    text_free(&sent);
+    cJSON_Delete(x.body);
+    text_free(&x.out);
     return 0;
 }

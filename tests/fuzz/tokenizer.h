@@ -1,17 +1,7 @@
 /* tokenizer.h: what the tokenizer's two fuzzers share. */
-#include <stdio.h>
-
+#include "fuzz.h"
 #include "load/tokenizer_json.h"
 #include "tokenizer.c"
-
-#define EXPECT(condition) ((condition) ? (void)0 : give_up(#condition))
-
-static _Noreturn void give_up(const char *condition) {
-    fprintf(stderr, "not so: %s\n", condition);
-    abort();
-}
-
-static bool same_bytes(Slice a, Slice b) { return a.length == b.length && !memcmp(a.data, b.data, a.length); }
 
 static void put_byte_tokens(Text *json) {  // members of a vocab, with the ids 0 to 255
     for (int i = 0; i < 256; i++) text_printf(json, "%s\"<0x%02X>\":%d", i ? "," : "", i, i);
