@@ -14,7 +14,7 @@
  *
  * ponder.h has the types that a program sees too. These few helpers, from lib/, are used everywhere:
  *
- *   Slice, Text            bytes that someone else owns; bytes that grow
+ *   Slice, Text            bytes that someone else owns, such as between(start, end); bytes that grow
  *   ARRAY(T), PUSH(&a, x)  an array that grows, with `items` and `count`. It starts as {0}
  *   allocate(n, size)      zeros, and never NULL
  *   fail(error, ...)       writes a message as printf would, and is false
@@ -35,13 +35,15 @@ extern "C" {
 
 // ---- 1. The model's layers -------------------------------------------------
 // Each layer carries its own shape beside its weights. Loading fills both in, and nothing after that knows
-// which family of models it runs. Every pointer to numbers is in the backend's memory. Shapes use letters:
+// which family of models it runs. Every pointer to numbers is in the memory of the backend that computes,
+// which may be a GPU's, and not in that of the host, the CPU. Shapes use letters:
 //
 //   T  tokens in a step    H  query heads        I  intermediate size    Hk, Hv  DeltaNet's key and value
 //   C  hidden size         G  key-value heads    E  experts                      heads, of size Dk and Dv
 //   V  vocabulary size     D  head size          K  experts per token    M       its q, k and v together
 //
-// A field that is zero does nothing. Those under "Other families" are all zero in Llama.
+// A field that is zero does nothing. Those under "Other families" are all zero in Llama, and a first reading
+// can skip them, the structs between Mlp and Layer, and the widths after Layer.
 
 // y = W x + bias, where W[r][c] = data[r][c] * scales[r / block_rows][c / block_cols]. One scale per row, or
 // one in all, is the same thing with larger blocks. The last block of a row or column may be short.
@@ -237,7 +239,7 @@ typedef struct {       // consecutive tokens of one sequence
     int state;         // the slot with the recurrent state before them, or NO_SLOT for zeros. The span's
 } Span;                // last token may save into this same slot; no other span writes to it
 
-typedef struct {  // whose a span is, for a hook that wants to see it
+typedef struct {  // the reply that a span belongs to, for its request's hooks
     const Hooks *hooks;
     int choice;
 } Owner;
@@ -358,7 +360,7 @@ typedef struct {  // cpu.c, as compiled for one instruction set
     const char *name;
     bool rounds_inputs;                // to BF16, where the weights are BF16 or FP8
     Backend *(*open)(int threads);     // 0: the cores that it has
-    double (*keep_busy)(float *data);  // works on a kilobyte of it, and returns the number of operations
+    double (*keep_busy)(float *data);  // for `ponder bench`: does arithmetic on 1 kB, and returns how much
 } CpuKernels;
 
 const CpuKernels *cpu_choose(Error *error);  // load/simd_sets.c: the best set here, or PONDER_SIMD's
@@ -483,7 +485,7 @@ typedef struct {
 
 typedef struct EngineCore EngineCore;
 typedef struct Inbox Inbox;
-typedef struct Markers Markers;  // part 8
+typedef struct Markers Markers;  // section 8
 
 // The model, the markers and the inbox must outlive the core.
 EngineCore *engine_core_open(Model *model, const Options *options, const Markers *markers, Inbox *inbox);
@@ -506,7 +508,7 @@ void engine_on_failure(Engine *e, void (*tell)(const Error *cause));
 
 enum { MAX_EOS_IDS = 16 };
 
-struct Markers {  // the tokens with a meaning of their own; -1 where the tokenizer lacks one
+struct Markers {  // the tags that are single tokens, and the EOS ids; -1 where the tokenizer lacks one
     const Tokenizer *tokenizer;
     const Syntax *syntax;  // how the model writes thoughts and calls: see lib/syntax.h
     int think_open, think_close;
@@ -535,7 +537,7 @@ void events_link(Events *events);
 void events_clear(Events *events);
 void events_free(Events *events);
 
-typedef enum { UNDECIDED, THINKING, ANSWERING } Phase;
+typedef enum { UNDECIDED, THINKING, ANSWERING } Phase;  // of a reply: before, in or after its thought
 typedef struct Stream Stream;
 
 Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *prompt, int choice);

@@ -49,15 +49,15 @@ typedef enum { DEVICE_AUTO, DEVICE_CPU, DEVICE_CUDA, DEVICE_PLAIN } Device;
 typedef enum { QUANTIZE_NONE, QUANTIZE_FP8, QUANTIZE_INT8, QUANTIZE_INT4 } Quantization;
 typedef enum { SPECULATE_NONE, SPECULATE_NGRAM, SPECULATE_MTP, SPECULATE_AUTO } Speculation;
 
-// The command line's flags. A zero asks for the default.
+// The command line's flags. A zero asks for the default, except that `speculate` is then off.
 typedef struct {
     Device device;
     Quantization quantization;
     Speculation speculate;
     int threads;
     int max_model_len, max_num_seqs, max_num_batched_tokens;
-    int max_queue;  // replies that may wait for their turn
-    int max_drafts;
+    int max_queue;   // replies that may wait for their turn
+    int max_drafts;  // --num-speculative-tokens
     double gpu_memory_utilization;
     int64_t cache_bytes;  // keys, values and recurrent states together
     bool dummy_weights, no_prefix_caching;
@@ -153,13 +153,13 @@ typedef struct {
     Constraint constraint;             // all zero for none
     int logprobs, prompt_logprobs;     // how many of the likeliest tokens to list; -1 for no scores at all
     bool whole;                        // wake the reader only when a choice finishes
-    bool (*abandoned)(void *context);  // or NULL. The engine's thread asks before each step
+    bool (*abandoned)(void *context);  // or NULL. Asked once a step: true cancels the request
     void *context;
     Hooks hooks;
     bool no_disk_cache;  // nothing of it goes into prefix_cache_dir
 } Request;
 
-typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;
+typedef enum { REFUSED_INVALID, REFUSED_TOO_LONG, REFUSED_BUSY } Refusal;  // why a request was not taken
 
 // ---- 4. Events --------------------------------------------------------------
 
@@ -210,7 +210,7 @@ typedef struct {
 typedef struct Engine Engine;
 typedef struct Job Job;
 
-// `model` is a folder or a hub name. The engine runs on a thread of its own, and any thread may submit to it.
+// `model` is a folder, a GGUF file or a hub name. The engine has its own thread, and any thread may submit.
 PUBLIC Engine *engine_open(const char *model, const Options *options, Error *error);
 PUBLIC const Tokenizer *engine_tokenizer(const Engine *e);
 PUBLIC Request engine_defaults(const Engine *e);  // one reply, sampled as the checkpoint advises

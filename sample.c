@@ -22,13 +22,15 @@ static void mark_seen(Sampler *s, int id) {
 }
 
 Sampler sampler_open(const Sampling *settings, int vocab, const Tokens *prompt) {
+    // The shortcut of section 3 holds only while no logit can go up.
     Sampler s = {.settings = settings};
     s.may_raise =
         settings->repetition_penalty < 1 || settings->presence_penalty < 0 || settings->frequency_penalty < 0;
     for (int i = 0; i < settings->n_biases; i++)
         if (settings->biases[i].value > 0) s.may_raise = true;
 
-    bool penalizes_prompt = settings->repetition_penalty != 1;  // the other two look only at the reply
+    // Penalties need to know which tokens have been seen. Only the repetition penalty looks at the prompt.
+    bool penalizes_prompt = settings->repetition_penalty != 1;
     if (!penalizes_prompt && !settings->presence_penalty && !settings->frequency_penalty) return s;
 
     s.is_seen = allocate(vocab, sizeof *s.is_seen);
@@ -54,8 +56,8 @@ static void add_biases(float *row, const Sampling *p) {
     for (int i = 0; i < p->n_biases; i++) row[p->biases[i].id] += p->biases[i].value;
 }
 
-// For a token that has been seen. The repetition penalty scales its logit down, whatever the sign. The other
-// two are subtracted.
+// For a token that has been seen. The repetition penalty scales its logit down, whatever the sign. The
+// presence penalty is subtracted once, and the frequency penalty once for each use.
 static float penalized(const Sampler *s, int id, float logit) {
     const Sampling *p = s->settings;
     float scaled = logit > 0 ? logit / p->repetition_penalty : logit * p->repetition_penalty;
@@ -83,7 +85,7 @@ static bool fetch_adjusted(const Sampler *s, const Logits *logits, const uint64_
 }
 
 // ---- 2. The plain way -------------------------------------------------------
-// An example, at a temperature of 1, with min_p 0.1, top_k 3, top_p 0.8 and a chance of 0.9:
+// An example, at a temperature of 1, with min_p 0.1, top_k 3, top_p 0.8 and a random `chance` of 0.9:
 //
 //   logits, sorted   4     3     2     1.9   0
 //   weights          1     0.37  0.14  0.12  0.02   exp(logit - 4)
@@ -158,8 +160,8 @@ static int filter_and_draw(Shortlist *list, const Sampling *p, double chance) {
     return token_at(list, chance * list->total);
 }
 
-// A hash, and not a generator with a state: so a reply depends neither on its neighbours in the batch, nor on
-// whether its tokens had been drafted. The top 53 bits make the fraction of a double.
+// The chance is a hash, and needs no generator with a state. So a reply depends neither on its neighbours in
+// the batch, nor on whether its tokens had been drafted. The top 53 bits make the fraction of a double.
 double sample_chance(uint64_t seed, int choice, int position) {
     uint64_t bits = scramble(scramble(scramble(seed) + choice) + position);
     return (double)(bits >> 11) * 0x1p-53;
@@ -251,7 +253,7 @@ static int sample_from_summary(const Sampler *s, const Logits *logits, const uin
     double unlisted = summary->total_weight * weight_of(summary->best[0].value, largest, p->temperature);
     double rounding = 1e-4 * unlisted;
     for (int i = 0; i < N_BEST; i++) unlisted -= weight_of(summary->best[i].value, largest, p->temperature);
-    keep_first(&list, list.count);
+    keep_first(&list, list.count);  // which totals the list
     double heaviest = list.total + unlisted + rounding;
 
     // Unless the request leaves the tail alone, it may weigh nothing at all.
@@ -374,8 +376,7 @@ static int sample_from_row(const Sampler *s, const Logits *logits, const uint64_
     return find_front(buckets, logits, kept.count, chance * kept.weight).last;
 }
 
-// The temperature at which the backend must weigh a row. At 1 it has the total anyway, from the logprobs'
-// sum.
+// The temperature at which the backend must weigh a row. A greedy draw needs none, and 1 costs the least.
 float sample_temperature(const Sampling *p) { return is_greedy(p) ? 1 : p->temperature; }
 
 // What the engine calls. For the same chance it gives the plain way's token, except for rounding.

@@ -11,8 +11,7 @@
  *
  * Each connection has a thread that reads a request, calls its handler and writes the reply, and sleeps when
  * it must wait. So a slow client holds up only its own thread: the model runs on another. Every wait has a
- * time limit, and every size a bound. The one write that never waits is that of a token in mid-stream, which
- * the model's thread makes itself while the socket has room: api/relay.c says why.
+ * time limit, and every size a bound.
  *
  *   1. Routes        which function answers which path
  *   2. Receiving     a socket -> bytes, which lib/http.c parses
@@ -41,8 +40,8 @@
 enum { MAX_ALL_BODIES = 256 << 20, THREAD_STACK = 2 << 20 };  // bytes
 
 // ---- 1. Routes --------------------------------------------------------------
-// A handler knows nothing of sockets. It is given an Exchange, reads the JSON in x->body, and either writes
-// x->out or sets x->problem. To add a route, write such a function and give it a row.
+// A handler knows nothing of sockets. It is given an Exchange (api/api.h), reads the JSON in x->body, and
+// either writes x->out or sets x->problem. To add a route, write such a function and give it a row.
 
 typedef struct {
     const char *method, *path;  // a * in a path matches anything
@@ -67,7 +66,7 @@ static const Route routes[] = {
     {"GET", "/health", .handler = serve_health, .open = true},
     {"GET", "/version", .handler = serve_version, .open = true},
     {"GET", "/metrics", .handler = serve_metrics, .open = true},
-    {"POST", "/v1/chat/completions/render", .handler = serve_chat_completion},  // see relay_start
+    {"POST", "/v1/chat/completions/render", .handler = serve_chat_completion},  // gives only the prompt's ids
     {"POST", "/v1/completions/render", .handler = serve_completion},
     {"POST", "/v1/responses/render", .handler = serve_responses},
     {"POST", "/v1/messages/render", .handler = serve_messages, .write_error = write_anthropic_error},
@@ -163,8 +162,8 @@ static bool count_body(void *connection, size_t bytes) {
 
 // ---- 3. Sending -------------------------------------------------------------
 
-// Sends c->outgoing, and leaves in it what could not be sent. That takes one system call, unless the client
-// is behind in its reading. One that takes nothing for the time limit is dropped.
+// Sends c->outgoing, and leaves in it what could not be sent. A client that takes nothing for the time limit
+// is dropped. The model's thread sends tokens in mid-stream (api/relay.c says why), and it may not wait.
 static void send_outgoing(Connection *c, bool may_wait) {
     Text *out = &c->outgoing;
     size_t done = 0;
@@ -176,7 +175,7 @@ static void send_outgoing(Connection *c, bool may_wait) {
             waited = 0;
         } else if (errno != EAGAIN || waited >= timeout) {
             c->gone = true;
-        } else if (may_wait) {  // poll wakes only for much room, so look now and then for a little
+        } else if (may_wait) {  // in short waits, since poll wakes only when much room has come free
             poll(&(struct pollfd){.fd = c->socket, .events = POLLOUT}, 1, (int)ceil(1000 * timeout / 16));
             waited += timeout / 16;
         } else {

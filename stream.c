@@ -6,7 +6,7 @@
  *
  * Nothing here looks back. Each stage keeps a small state and sees each token or byte once, so the millionth
  * token costs what the first did. A reply is the same whether streamed or not: a whole reply is only its
- * events, joined. docs/replies.md numbers the rules that the comments cite, as R1 or S1.
+ * events, joined. The comments cite the rules of docs/replies.md by their numbers, such as R1 or S1.
  *
  *   1. The reasoning counter   token ids -> thinking or answer, by a pair of markers or by headers
  *   2. The thinking budget     ends a thought that runs too long
@@ -15,7 +15,8 @@
  *   5. Tool calls              what lib/calls.c finds -> events; and calls inside a thought
  *   6. The stream              one token through all of it
  *
- * The examples are in Qwen's tags. How each family writes its thoughts and calls is a row in lib/syntax.c. */
+ * A first reading can skip 2, 5 and the headers. The examples are in Qwen's tags. A tag that is one token is
+ * a marker, and a family's way of writing thoughts and calls is its syntax: see lib/syntax.h. */
 #include <ctype.h>
 #include <stdlib.h>
 
@@ -126,7 +127,7 @@ typedef struct {
     int deadline;     // the length of the reply at which the ending must begin, to leave room for an answer
 
     // How the thought so far ends.
-    const char *label;  // what it still lacks of the label that its syntax begins it with
+    const char *label;  // what it still lacks of its first words, such as Gemma's "thought\n"
     char last_byte;
     bool has_bytes, has_words;
     int missing_bytes;  // of its last character
@@ -328,7 +329,7 @@ static Slice longest_match(const StopMatcher *m) {
     return longest;
 }
 
-// Takes the next bytes of the text. A stop counts only if the matcher is `armed` (S6).
+// Takes the next bytes of the text. A stop counts only if `armed`: once min_tokens have passed (S6).
 static Released match_stops(StopMatcher *m, Slice bytes, bool armed, bool include_stop) {
     // Read up to the first byte that completes a stop.
     const Stop *found = NULL;
@@ -374,7 +375,7 @@ typedef struct {
     StopMatcher matcher;
     bool armed, include_stop;
     const Stop *stopped_by;
-    bool needs_care[256];  // the bytes that begin a stop, or belong to a longer character
+    bool needs_care[256];  // for is_ordinary: the bytes that begin a stop, or are not ASCII
 } Output;
 
 // The decoder writes straight into the queue's text. This gives what it wrote since `start` to an event: the
@@ -433,8 +434,7 @@ static bool is_ordinary(const Output *out, Slice bytes) {
 // name, its arguments as JSON, and whatever text is no call.
 //
 // A thought may quote the marker, or draft a whole call. Yet some models call with the thought still open,
-// and stop. So a call inside a thought is held, with all that follows it, until one of two things happens
-// (R5):
+// and stop. So a call inside a thought is held, with all that follows it, until it is known which (R5):
 //
 //   <think> Hm <tool_call> ... </tool_call> Yes </think>     the thought closes: all of it was thinking
 //   <think> Hm <tool_call> ... </tool_call> EOS              the reply ends: the thought ended at the call
@@ -583,6 +583,7 @@ static void read_prompt(Stream *s, const Tokens *prompt) {
         s->counter.phase = ANSWERING;
     }
 
+    // What follows the tag is treated as if the reply had begun with it.
     for (int i = tag + 1; i < prompt->count; i++) {
         Slice bytes = tokenizer_bytes(s->markers->tokenizer, prompt->items[i]);
         if (s->counter.phase == THINKING) spend_token(&s->budget, bytes);
@@ -649,6 +650,7 @@ Stream *stream_open(const Markers *markers, const Rules *rules, const Tokens *pr
         if (id >= 0) add_id(&s->enders, id);
     }
 
+    // Which bytes cannot take the shortcut.
     memset(s->out.needs_care + 128, true, 128);
     for (int i = 0; i < s->out.matcher.n_stops; i++)
         s->out.needs_care[(uint8_t)s->out.matcher.stops[i].text.data[0]] = true;
@@ -722,6 +724,7 @@ static void send_token(Stream *s, int id, Part part) {
         return;
     }
 
+    // With tools on offer, the call reader takes the text.
     bool is_for_reader = s->calls.are_wanted && (part == PART_ANSWER || part == PART_THOUGHT);
     Slice bytes = visible_bytes(s, id, is_for_reader);
     if (part == PART_THOUGHT && *s->budget.label) bytes = read_label(s, bytes);
@@ -730,6 +733,7 @@ static void send_token(Stream *s, int id, Part part) {
         return;
     }
 
+    // Otherwise a thought goes straight out, and content by way of the stop matcher.
     EventKind kind = part == PART_THOUGHT && s->rules.separate_reasoning ? EVENT_REASONING : EVENT_CONTENT;
     if (is_ordinary(&s->out, bytes)) {
         events_add(s->out.events, kind, s->out.choice, bytes);
@@ -758,7 +762,7 @@ static Tag tag_of(const Stream *s, int id, bool is_ender) {
     return may_lead && is_blank(tokenizer_bytes(m->tokenizer, id)) ? TAG_BLANK : TAG_NONE;
 }
 
-// Puts a token through the one of the two machines that the syntax needs.
+// Counts a token by whichever of section 1's two counters suits the syntax.
 static Part find_part(Stream *s, int id, bool is_ender) {
     bool was_thinking = s->counter.phase == THINKING;
     Part part = syntax_has_headers(s->markers->syntax)

@@ -21,9 +21,9 @@
  *   6. Disarming      keeping control tokens out of users' text
  *   7. Decoding       ids -> whole characters
  *
- * load/vocabulary.h shows the tables that all this reads, and load/tokenizer_json.c fills them from a model's
- * file. A Tokenizer is read-only once open. Each call to encode owns an Encoder, and each stream a Decoder.
- */
+ * A byte-level vocabulary, such as Qwen's, works just so. A SentencePiece one, such as Llama 2's, starts from
+ * whole characters. load/vocabulary.h shows the tables of both, and load/tokenizer_json.c fills them from a
+ * model's file. Each call to encode owns an Encoder, and each stream a Decoder. */
 #include <limits.h>
 #include <stdlib.h>
 
@@ -64,7 +64,7 @@ static int merge_plainly(int *ids, int n, const Vocabulary *v) {
 //
 //   node 1                     3
 //   nodes 2, 3            7         3
-//   nodes 4 to 7        7   -     3   -      the ranks of l+o, o+w, w+e, and of e with nothing after it
+//   nodes 4 to 7        7   -     3   -      in "lowe", l+o has rank 7 and w+e rank 3. o and e make no bid
 typedef struct {
     int previous, next;  // -1 and n at the ends
 } Neighbours;
@@ -135,7 +135,7 @@ typedef struct {
 
     Text normalized, plain, scratch;  // the text at hand, on its way to pieces
     Search *search;                   // the split patterns' working memory
-    Memo memo;                        // the ids of each piece so far
+    Memo memo;                        // the ids of each piece so far, lest it be merged again
 } Encoder;
 
 // Appends an id for each byte. SentencePiece starts from whole characters instead, where it has them.
@@ -205,6 +205,7 @@ static void encode_new_piece(Encoder *e, Slice piece) {
         }
     }
 
+    // Remember the result.
     int n = out->count - first;
     if (n && piece.length <= WINDOW) memo_add(&e->memo, piece, out->items + first, n);
 }
@@ -283,7 +284,7 @@ static bool encode_plain(Encoder *e, Slice text) {
         text = text_slice(&e->scratch);
     }
 
-    // The breaks of section 6 have done their work by now. The memo reads a little past the last piece.
+    // Drop the breaks of section 6. And pad the text, since the memo reads a little past the last piece.
     replace_all(&e->plain, text, TOKEN_BREAK, "");
     size_t length = e->plain.length;
     text_add(&e->plain, (char[MEMO_PADDING]){0}, MEMO_PADDING);
@@ -294,8 +295,8 @@ static bool encode_plain(Encoder *e, Slice text) {
 // Tokens such as <think> and <|im_end|> are found by their spelling, not by merging. The spellings are kept
 // in a trie: a tree with a byte on each edge, so that one walk along the text tries them all.
 //
-// A TOKEN_BREAK says that the character before it is a user's, and so is no part of a control token. To all
-// else it is invisible. Section 6 puts the breaks in.
+// Those that give a prompt its structure, as <|im_end|> does, are control tokens. Section 6 keeps a user from
+// typing one, by putting a TOKEN_BREAK into its spelling. To all other tokens a break is invisible.
 
 _Static_assert(TOKEN_BREAK == UNICODE_BREAK, "lib/unicode.c must carry the breaks along");
 
@@ -331,8 +332,9 @@ typedef bool NextStage(Encoder *e, Slice text);  // what becomes of the text bet
 static bool cut_added(Encoder *e, const Trie *trie, Slice text, NextStage *next_stage) {
     const char *done = text.data, *end = done + text.length;
     const char *white_end = done;  // remembered, because tokens may lie inside one long run of white space
-    const char *at = trie->values.count ? done : end;
+    const char *at = trie->values.count ? done : end;  // an empty trie finds nothing
     while (at < end) {
+        // Go to the next byte that begins a token, and see whether a whole one follows.
         while (at + 1 < end && !trie->starts[(uint8_t)*at]) at++;
         AddedMatch found = match_added(e->t, trie, at, end);
         if (found.id < 0) {
@@ -386,6 +388,7 @@ bool tokenizer_encode(Tokens *out, const Tokenizer *t, Slice text, bool add_spec
     int old_count = out->count;
     for (int i = 0; add_special && i < v->before.count; i++) PUSH(out, v->before.items[i]);
 
+    // The text sets out on the way above. Each stage calls the next.
     Encoder e = {.t = t, .v = v, .out = out, .first = out->count, .error = error};
     e.memo = memo_make(MIN(text.length / 24 + 64, 1 << 19), v->seed);  // a short text pays for a small one
     const char *end = text.data + text.length;

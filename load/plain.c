@@ -1,5 +1,5 @@
 /* plain.c: the appendix to run.c: the operations that only other families need, as plain loops; and the
- * backend that lists them all. Part 2 of run.c shows where each is used.
+ * backend that lists them all. Section 6 of run.c shows where each is used.
  *
  *   1. Small operations
  *   2. Experts

@@ -1,4 +1,4 @@
-/* plain.h: what run.c shares with its appendix, plain.c. run.c explains each of these. */
+/* plain.h: what run.c shares with its appendix, plain.c. run.c explains each declaration. */
 #ifndef PONDER_PLAIN_H
 #define PONDER_PLAIN_H
 
@@ -44,5 +44,18 @@ double silu(double x);
 double activate(double x, Activation activation);
 void find_best(Candidate *best, int k, const float *x, int n);
 void summarize_row(Summary *summary, const float *logits, int n, double temperature);
+
+// Ministral 3 lengthens its queries far into a text, where the softmax would otherwise be spread thin.
+static inline void lengthen_query(float *q, const Attention *w, int position) {
+    int periods = position / w->growth_period;
+    for (int d = 0; d < w->head_size; d++) q[d] *= 1 + w->growth * log(1 + periods);
+}
+
+// gpt-oss limits both numbers, which keeps their product within what a few bits can follow.
+static inline double clamped_swiglu(double gate, double up, const Mlp *w) {
+    if (gate > w->limit) gate = w->limit;
+    if (fabs(up) > w->limit) up = copysign(w->limit, up);
+    return gate * sigmoid(w->sharpness * gate) * (up + 1);
+}
 
 #endif
