@@ -20,6 +20,8 @@ heavy = pytest.mark.heavy
 
 FILE = r"[\w./-]+\.(?:c|h|cu|cc|py|sh|json|txt|conf|mk)|[\w./-]+/"
 NOT_IN_THE_TREE = ("build/", "include/", "FOLDER/", "/")  # what a command writes
+NOT_IN_THE_TREE += ("config.json", "tokenizer.json", "vocab.json", "merges.txt")  # a model's files
+FUZZ = ROOT / "tests" / "fuzz"
 OTHERS_NAMES = {"is_greedy", "wgmma"}  # lm-eval's, and NVIDIA's
 
 
@@ -32,11 +34,11 @@ def code():
 
 def missing_names(page):
     prose = re.sub(r"(?ms)^ *```.*?^ *```", "", page)
-    words = set(re.findall(r"\w+", code())) | OTHERS_NAMES
+    words = set(re.findall(r"\w+", code())) | OTHERS_NAMES | {target.stem for target in FUZZ.glob("*.c")}
     missing = []
     for name in re.findall(r"`([^`]+)`", prose):
         if re.fullmatch(FILE, name) and not name.startswith(NOT_IN_THE_TREE):
-            if not any((ROOT / folder / name).exists() for folder in [".", *FOLDERS]):
+            if not any((ROOT / folder / name).exists() for folder in [".", FUZZ, *FOLDERS]):
                 missing.append(name)
         elif re.fullmatch(r"\w+", name) and name not in words:
             missing.append(name)
