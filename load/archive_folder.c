@@ -282,7 +282,8 @@ static bool count_and_evict(int64_t *total, const Folder *f, const Label *newcom
 
     if (all.count && *total + size > f->limit) {
         sort_for_eviction(&all, f, newcomer);
-        for (int i = 0; i<all.count && * total + size> f->limit - f->limit / 10; i++) {
+        const int64_t goal = f->limit - f->limit / 10;
+        for (int i = 0; i < all.count && (*total + size > goal); i++) {
             const Listed *oldest = &all.items[i];
             if (isinf(oldest->used)) break;
             if (unlinkat(f->handle, oldest->name.text, 0) == 0) *total -= oldest->size;
