@@ -3,8 +3,8 @@
 # make test-all   those, and the heavy ones: emulated CUDA, every CUDA target, a browser, qemu, ThreadSanitizer
 # make test-real  the real thinking model, end to end (downloads 6 GB)
 # make            build ./ponder, and install nothing (ARCH=... for one kind of CPU alone)
-# Also: library, install (PREFIX=...), dist, lint, format, coverage, mutants, fuzz, bench, test-agents, emulated,
-# gpu-kit, gpu-check, clean
+# Also: library, install (PREFIX=...), dist, lint, format, coverage, mutants, fuzz, soak, bench, test-agents,
+# emulated, gpu-kit, gpu-check, clean
 #
 # This file keeps to what GNU make 3.81 knows, since that is the make of macOS.
 
