@@ -242,24 +242,36 @@ static bool read_templates(Checkpoint *c, const cJSON *tokenizer_config) {
 
 // ---- 4. Replies -------------------------------------------------------------
 
+// Keeps each id once. One more than a stream has room for is enough to tell that there are too many.
+static void add_eos_id(Tokens *ids, int id) {
+    for (int i = 0; i < ids->count; i++)
+        if (ids->items[i] == id) return;
+    if (id >= 0 && ids->count <= MAX_EOS_IDS) PUSH(ids, id);
+}
+
 // The end-of-sequence (EOS) setting is one id, or a list of them.
 static void add_eos_ids(Checkpoint *c, const cJSON *settings) {
     const cJSON *ids = json_get(settings, "eos_token_id");
-    if (cJSON_IsNumber(ids)) PUSH(&c->eos_ids, ids->valueint);
+    if (cJSON_IsNumber(ids)) add_eos_id(&c->eos_ids, ids->valueint);
 
     const cJSON *id;
     cJSON_ArrayForEach (id, ids)
-        if (cJSON_IsNumber(id)) PUSH(&c->eos_ids, id->valueint);
+        if (cJSON_IsNumber(id)) add_eos_id(&c->eos_ids, id->valueint);
 }
 
 // A reply ends at any id that any file names: a hybrid's config.json alone would never end a turn.
 static void read_eos_ids(Checkpoint *c, const cJSON *generation_config) {
     int own = tokenizer_find(c->tokenizer, slice_of(json_string(c->special_tokens, "eos_token", "")));
-    if (own >= 0) PUSH(&c->eos_ids, own);
+    add_eos_id(&c->eos_ids, own);
 
     add_eos_ids(c, generation_config);
     add_eos_ids(c, c->config);
     add_eos_ids(c, json_get(c->config, "text_config"));
+
+    if (c->eos_ids.count > MAX_EOS_IDS) {
+        c->eos_ids.count = MAX_EOS_IDS;
+        load_warning("only the first %d EOS ids end a reply. Send the others as stop_token_ids", MAX_EOS_IDS);
+    }
 }
 
 // Advice that no request could give would make every request fail.

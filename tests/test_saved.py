@@ -254,6 +254,12 @@ def test_an_eos_in_any_place_ends_a_reply(mimic_copy, place):
         assert (choice["text"], choice["finish_reason"]) == ("a\0", "stop")
 
 
+@pytest.mark.parametrize(("ids", "warns"), [([*range(100, 110)] * 3, False), ([*range(100, 117)], True)])
+def test_more_eos_ids_than_a_stream_has_room_for_get_a_warning(models, ids, warns):
+    done = ponder("run", models / "mimic", "Hi", "--max-tokens", 1, "--hf-overrides", json.dumps({"eos_token_id": ids}))
+    assert done.returncode == 0 and ("only the first 16 EOS ids" in done.stderr) == warns
+
+
 @pytest.mark.parametrize(
     ("place", "advice", "meaning", "warning"),
     [
