@@ -672,7 +672,7 @@ static bool is_hidden(const Stream *s, int id, bool is_for_reader) {
 
 // The bytes that a token adds to the reply.
 static inline Slice visible_bytes(Stream *s, int id, bool is_for_reader) {
-    if (is_hidden(s, id, is_for_reader)) return (Slice){0};
+    if (is_hidden(s, id, is_for_reader)) return slice_of("");
     Slice bytes = tokenizer_bytes(s->markers->tokenizer, id);
     if (!bytes.length) return bytes;
 
