@@ -7,6 +7,7 @@ Short inputs are in NAME.seeds, between lines of "----". Checkpoints are made he
 
 import json
 import re
+import struct
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -70,9 +71,10 @@ DTYPES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32", "float8_e4m3fn
 DTYPES |= {"int32": "I32", "uint32": "U32", "int64": "I64"}
 
 
-def header_of(tensors: Tensors) -> Json:
-    """These two have values that are checked, and support.c cannot repeat those. Neither is needed."""
-    kept = {name: t for name, t in tensors.items() if not name.endswith((".g_idx", ".weight_shape"))}
+def header_of(tensors: Tensors, has_their_data: bool = False) -> Json:
+    """Some tensors' values are checked, so they can stay only where all the data is to be theirs."""
+    checked = () if has_their_data else (".g_idx", ".weight_shape")
+    kept = {name: t for name, t in tensors.items() if not name.endswith(checked)}
     return {name: {"dtype": DTYPES[t.dtype.name], "shape": t.shape} for name, t in kept.items()}
 
 
@@ -110,9 +112,9 @@ def few_tokens(tensors: Tensors) -> Tensors:
 
 
 def weights() -> Iterator[bytes]:
-    def spell(number: int, config: Json, tensors: Tensors) -> bytes:
-        files = {"config.json": config, "model.safetensors": compact(header_of(tensors)) + b"\n<<<<"}
-        return spell_files(in_turn(number), files)
+    def spell(number: int, config: Json, tensors: Tensors, data: bytes | None = None) -> bytes:
+        content = compact(header_of(tensors, data is not None)) + b"\n" + (data or b"<<<<")
+        return spell_files(in_turn(number), {"config.json": config, "model.safetensors": content})
 
     # One of each family and of each layout, and one with an MTP head.
     cases = {(case.config["model_type"], case.fp8, case.mxfp4): case for case in checkpoints.CASES.values()}
@@ -134,7 +136,8 @@ def weights() -> Iterator[bytes]:
         config = sparse if name in ("mlx", "nvfp4") else dense
         floats = few_tokens(checkpoints.make_weights(Case(config), 0))
         tensors = write_quantized.quantized_and_exact(config, form, floats)[0]
-        yield spell(number, config | {"quantization" if form.is_mlx else "quantization_config": form.config}, tensors)
+        config = config | {"quantization" if form.is_mlx else "quantization_config": form.config}
+        yield spell(number, config, tensors, {"gptq-8": bytes(1), "w8a16": struct.pack("<q", 64)}.get(name))
 
 
 def describe_gguf(number: int, keys: Json, tensors: Tensors, kind: int) -> bytes:
@@ -202,6 +205,23 @@ def flag_lines() -> Iterator[bytes]:
         yield f"0\nm\n{name}\n1".encode()
 
 
+def hub_answers() -> Iterator[bytes]:
+    """From a mirror that announces no hash, so that each file's format must speak for it."""
+    header = compact({"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}})
+    key, value = b"general.architecture", b"llama"
+    files = {
+        "config.json": compact(checkpoints.shape("llama")),
+        "tokenizer.json": b"{}",
+        "chat_template.jinja": b"{{ a }}",
+        "model.safetensors": struct.pack("<Q", len(header)) + header + b"data",
+        "main": compact({"siblings": [{"rfilename": "m-Q8_0.gguf"}]}),
+        "m-Q8_0.gguf": b"GGUF" + struct.pack("<IQQQ20sIQ5s", 3, 0, 1, len(key), key, 8, len(value), value),
+    }
+    replies = {name: b"HTTP/1.1 200 OK\nContent-Length: @\n\n" + body for name, body in files.items()}
+    for name in (b"o/m", b"o/m:q8_0"):
+        yield name + spell_files({}, replies).removeprefix(b"{}")
+
+
 def tiny_model() -> bytes:
     config = checkpoints.shape("qwen3", **write_gguf.TINY)
     tensors = header_of(checkpoints.make_weights(Case(config), 0))
@@ -213,6 +233,7 @@ def tiny_model() -> bytes:
 
 MADE: dict[str, Callable[[], Iterator[bytes]]] = {"config": configs, "weights": weights, "gguf": gguf_files}
 MADE |= {"template": short_templates, "jinja": short_templates, "request": conversations, "terminal": flag_lines}
+MADE |= {"hub": hub_answers}
 
 
 def main(folder: Path) -> None:

@@ -1,5 +1,6 @@
 /* template.c: any chat template, through the trials that learn its syntax, its switches and its mends. Then a
  * conversation must render, or be refused with a reason. jinja.c is the target for the language itself. */
+#include "lib/jinja.h"
 #include "service.h"
 
 static const char request[] =
@@ -8,7 +9,26 @@ static const char request[] =
     " \"function\": {\"name\": \"f\", \"arguments\": \"{}\"}}]}, {\"role\": \"tool\", \"content\": \"t\"},"
     " {\"role\": \"assistant\", \"content\": \"b\"}], \"tools\": [{\"function\": {\"name\": \"f\"}}]}";
 
+// A template that runs into a limit would do so in each of many trials. Once is enough.
+static Error limit;
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
+bool __real_jinja_render_traced(Text *, Text *, const Template *, const cJSON *, Error *);
+
+bool __wrap_jinja_render_traced(Text *out, Text *origins, const Template *t, const cJSON *variables,
+                                Error *error) {
+    if (*limit.message) return fail(error, "%s", limit.message);
+    if (__real_jinja_render_traced(out, origins, t, variables, error)) return true;
+    if (strstr(error->message, " more than ")) limit = *error;
+    return false;
+}
+
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    limit = (Error){""};
+
     // Without the comment, it could be taken for the name of a file.
     Text source = {0};
     text_put(&source, "{#{{#}");
