@@ -1,4 +1,4 @@
-"""Puts the shared library into the wheel. pyproject.toml names this file, and pip runs it."""
+"""Puts the shared library and the program into the wheel. pyproject.toml names this file, and pip runs it."""
 
 import os
 import platform
@@ -28,8 +28,8 @@ def find_missing() -> list[str]:
     return [name for header, name in HEADERS.items() if header in headers.stdout.split()]
 
 
-def build_library(folder: Path) -> Path:
-    """It is built in a copy of the sources, so that nothing of a build for this machine alone gets into a wheel."""
+def build(folder: Path) -> tuple[Path, Path]:
+    """They are built in a copy of the sources, so that nothing of a build for this machine alone gets into a wheel."""
     for name in ("api", "lib", "load"):
         shutil.copytree(ROOT / name, folder / name)
     for path in (ROOT / "Makefile", *ROOT.glob("*.[ch]"), *ROOT.glob("*.cu")):
@@ -39,8 +39,9 @@ def build_library(folder: Path) -> Path:
     environment = {name: value for name, value in os.environ.items() if name != "ARCH"}
     environment["CFLAGS"] = "-O3 " + os.environ.get("CFLAGS", "")
     library = f"build/{SYSTEM['LIBRARY']}"
-    subprocess.run(["make", "-s", f"-j{os.cpu_count() or 1}", library], cwd=folder, env=environment, check=True)
-    return folder / library
+    command = ["make", "-s", f"-j{os.cpu_count() or 1}", library, "ponder"]
+    subprocess.run(command, cwd=folder, env=environment, check=True)
+    return folder / library, folder / "ponder"
 
 
 class LibraryHook(BuildHookInterface):
@@ -48,7 +49,8 @@ class LibraryHook(BuildHookInterface):
         if missing := find_missing():
             raise SystemExit(SYSTEM["advice"](missing))
         self.scratch = tempfile.TemporaryDirectory()
-        library = build_library(Path(self.scratch.name))
+        library, program = build(Path(self.scratch.name))
+        build_data["shared_scripts"][str(program)] = program.name  # pip puts these beside `python`
 
         if version == "editable":
             (PACKAGE / library.name).unlink(missing_ok=True)  # a running program may have the old one mapped

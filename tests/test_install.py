@@ -15,7 +15,7 @@ from unittest import mock
 
 import pytest
 from paths import ROOT
-from serving import wait_until
+from serving import Server, wait_until
 
 pytestmark = pytest.mark.heavy
 QUICKLY = ["-j2", "CFLAGS=-O0", "NVCC="]
@@ -214,7 +214,7 @@ def wheel(tmp_path_factory):
     return built
 
 
-def test_a_wheel_holds_the_typed_package_and_nothing_else(wheel):
+def test_a_wheel_holds_the_typed_package_and_no_other(wheel):
     assert re.fullmatch(r"ponder_llm-[\d.]+-py3-none-(linux|macosx)_\w+\.whl", wheel.name)
     names = zipfile.ZipFile(wheel).namelist()
     assert "ponder/py.typed" in names
@@ -232,13 +232,15 @@ print(engine.complete({PROMPT!r}, temperature=0, max_tokens=5).content)
 print(engine.chat([dict(role="user", content="hello")], temperature=0, max_tokens=3).usage.completion_tokens)
 """
     assert run(python, "-c", code, cwd=tmp_path) == "hello\n3\n"
+    with Server(models / "mimic", binary=tmp_path / "venv" / "bin" / "ponder") as server:
+        assert server.post("/v1/completions", prompt=PROMPT, max_tokens=5)["choices"][0]["text"] == "hello"
 
 
 def test_a_wheel_is_built_for_any_cpu_whatever_the_environment_says(tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "hatchling.builders.hooks.plugin.interface", mock.Mock(BuildHookInterface=object))
     for name, value in {"MAKEFLAGS": "--dry-run", "NVCC": "", "ARCH": "native", "CFLAGS": "-pipe"}.items():
         monkeypatch.setenv(name, value)
-    runpy.run_path(str(ROOT / "python" / "hatch_build.py"))["build_library"](tmp_path)
+    runpy.run_path(str(ROOT / "python" / "hatch_build.py"))["build"](tmp_path)
 
     compilations = [line for line in capfd.readouterr().out.splitlines() if " -c -o " in line]
     assert sum(line.endswith(" cpu.c") for line in compilations) > 1
