@@ -151,7 +151,7 @@ PUBLIC_PARTS  = $(foreach name,$(PUBLIC_CALLS),-u $(if $(MACOS),_)$(name)) build
 ifeq ($(MACOS),)
 SHARED    := libponder.so
 SONAME    := libponder.so.$(VERSION)
-AS_SHARED := -shared -Wl,-soname,$(SONAME),--version-script=build/exports,--no-undefined
+AS_SHARED := -shared -Wl,-soname,$(SONAME),--version-script=build/exports,--no-undefined,-z,nodelete
 LOCALIZE  := objcopy --localize-hidden
 else
 SHARED    := libponder.dylib
@@ -174,6 +174,7 @@ build/libponder.a: build/parts.a
 	rm -f $@
 	$(AR) rcs $@ build/libponder.o
 
+# It is never unloaded, since cJSON keeps pointers to its allocator.
 # The list of exports keeps in the names of CUDA's runtime and of C++, which -fvisibility does not reach.
 build/$(SHARED): build/parts.a $(CUDA_OBJECT) build/cuda/choice
 	echo '{ global: $(PUBLIC_CALLS:=;) local: *; };' > build/exports

@@ -401,8 +401,15 @@ bool model_draft(Summary *out, Model *m, const Batch *batch, Error *error);
 bool model_logits(float *out, Model *m, int output);  // (V): one whole row of the last pass
 void model_close(Model *m);
 
+// Runs model_step or model_draft so that a want of memory cuts short only that pass. The keys, values and
+// states that it was writing are then worthless, but the model can go on.
+typedef bool Pass(Summary *out, Model *m, const Batch *batch, Error *error);
+typedef enum { PASS_DONE, PASS_FAILED, PASS_CUT_SHORT } PassEnd;
+PassEnd model_attempt(Pass *pass, Summary *out, Model *m, const Batch *batch, Error *error);
+
 // ---- 5. The tokenizer: tokenizer.c -----------------------------------------
-// Text to ids and back. ponder.h has tokenizer_encode and tokenizer_bytes.
+// Text to ids and back. ponder.h has tokenizer_bytes, and tokenizer_encode, whose work this one does:
+bool tokenizer_append(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error);
 
 // load/tokenizer_json.c opens one, and load/vocabulary.c keeps its tables.
 Tokenizer *tokenizer_open(const char *folder, Error *error);  // its tokenizer.json; for NULL, plain bytes
@@ -497,6 +504,7 @@ const Checkpoint *engine_checkpoint(const Engine *e);
 const ModelInfo *engine_model(const Engine *e);
 const Markers *engine_markers(const Engine *e);
 Statistics engine_statistics(Engine *e);
+struct Budget *engine_budget(Engine *e);  // of its requests' memory: see lib/account.h
 // Both before the first request. The syntax outlives the requests; without one, the tokenizer decides.
 void engine_use_syntax(Engine *e, const Syntax *syntax);
 // Its thread will call this once, if the device fails.

@@ -32,6 +32,7 @@
 #include <sys/mman.h>
 
 #include "core.h"
+#include "lib/account.h"
 #include "lib/simd.h"
 #include "lib/threads.h"
 
@@ -84,8 +85,10 @@ static float *row_of(Rows rows, int i) { return (float *)rows.data + (size_t)i *
 static void *reserve(Buffer *buffer, size_t bytes) {
     size_t needed = bytes + LINE_BYTES;
     if (needed > buffer->bytes) {
+        void *data = calloc(needed, 1);  // it outlives the step, and so belongs to no account
+        if (!data) out_of_memory();
         free(buffer->data);
-        *buffer = (Buffer){.data = allocate(needed, 1), .bytes = needed};
+        *buffer = (Buffer){.data = data, .bytes = needed};
     }
 
     size_t to_next_line = -(uintptr_t)buffer->data % LINE_BYTES;
@@ -97,12 +100,16 @@ static void *cpu_allocate(Backend *b, size_t bytes) {
     if (bytes > SIZE_MAX / 2) return NULL;
     bytes += TWO_VECTORS * sizeof(uint16_t);  // attention reads two at a time, past the end of an odd head
 
+    // The list grows first, so that no mapping is ever missing from it.
+    Cpu *cpu = (Cpu *)b;
+    if (cpu->mappings.count == cpu->mappings.room) RESERVE(&cpu->mappings, 2 * cpu->mappings.room + 16);
+
     int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
     void *data = mmap(NULL, bytes, PROT_READ | PROT_WRITE, flags, -1, 0);
     if (data == MAP_FAILED) return NULL;
 
     advise_huge_pages(data, bytes, false);  // or one token would take megabytes of each layer's KV cache
-    PUSH(&((Cpu *)b)->mappings, (Buffer){.data = data, .bytes = bytes});
+    PUSH(&cpu->mappings, (Buffer){.data = data, .bytes = bytes});
     return data;
 }
 

@@ -128,7 +128,7 @@ struct EngineCore {
     int *buckets;       // (pages) the hash table: the first page in each bucket, or NONE
     uint64_t n_serials;
 
-    Sequences waiting, running;
+    Sequences waiting, running, leaving;  // each has room for all that could be in it
     int64_t n_steps, n_tickets;
     double seconds_per_token;  // of prefill, lately
     double most_mask_seconds;  // for one request in one step
@@ -141,6 +141,7 @@ struct EngineCore {
     float *temperatures;
     Chunk *chunks;       // (spans)
     Summary *summaries;  // (outputs)
+    double pass_ended;   // by clock_seconds
     Logits logits;       // the sampler's room to work in
     uint64_t *mask;      // (V / 64)
 
@@ -450,8 +451,16 @@ static Sequence *take_out(Sequences *list, int i) {
 }
 
 // A job of n choices for each of its prompts joins the queue as that many sequences.
-static void enqueue(EngineCore *e, Job *job) {
+//
+// Like all that allocates for a request, this is called through job_attempt: if memory runs out, that request
+// ends and no other. The scheduler's own tables are never left half changed, since they get their room ahead.
+static void enqueue(EngineCore *e, void *arrival) {
+    Job *job = arrival;
     const Request *r = &job->request;
+    int n_all = e->waiting.count + e->running.count + job->n_choices;
+    if (n_all > e->waiting.room) RESERVE(&e->waiting, 2 * n_all);
+    if (n_all > e->leaving.room) RESERVE(&e->leaving, 2 * n_all);
+
     job->sequences = allocate(job->n_choices, sizeof *job->sequences);
     for (int i = 0; i < job->n_choices; i++) {
         int n_prompt = r->prompts[i / r->n].count;
@@ -470,12 +479,14 @@ static void enqueue(EngineCore *e, Job *job) {
 }
 
 // A sequence gets its memory only when its turn comes, so that a long queue is cheap.
-static void start_sequence(EngineCore *e, Sequence *s) {
+static void start_sequence(EngineCore *e, void *sequence) {
+    Sequence *s = sequence;
     const Request *r = &s->job->request;
     const Tokens *prompt = &r->prompts[s->choice / r->n];
     s->start_time = clock_seconds();
     int *copy = duplicate(prompt->items, prompt->count * sizeof *copy);
     s->tokens = (Tokens){.items = copy, .count = prompt->count, .room = prompt->count};
+    RESERVE(&s->page_table, CEIL_DIV(e->info.limits.max_context, PAGE_TOKENS));
 
     Rules rules = r->rules;
     rules.max_tokens = MIN(rules.max_tokens, e->info.limits.max_context - prompt->count);
@@ -547,7 +558,7 @@ static bool could_fit(const EngineCore *e, const Sequence *s) {
 // Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
 static bool try_to_admit(EngineCore *e, Sequence *s) {
     if (e->running.count && e->n_steps < s->retry_step) return false;
-    if (!s->stream) start_sequence(e, s);
+    if (!s->stream && !job_attempt(s->job, start_sequence, e, s)) return false;
 
     reuse_prefix(e, s);
 
@@ -715,6 +726,11 @@ static int prefill_budget(const EngineCore *e) {
 
 static const uint64_t *make_mask(EngineCore *e, const Sequence *s);  // section 5
 
+static void keep_mask(EngineCore *e, void *sequence) {
+    Sequence *s = sequence;
+    s->mask = duplicate(make_mask(e, s), CEIL_DIV(e->info.vocab_size, 64) * sizeof *s->mask);
+}
+
 // A grammar's mask can take milliseconds, and the whole step waits for it. So in company a request has only
 // so much time for masks. False if that is spent: the sequence then sits this step out.
 static bool prepare_mask(EngineCore *e, Sequence *s) {
@@ -724,9 +740,9 @@ static bool prepare_mask(EngineCore *e, Sequence *s) {
     if (share->mask_seconds > e->most_mask_seconds) return false;
 
     double start = clock_seconds();
-    s->mask = duplicate(make_mask(e, s), CEIL_DIV(e->info.vocab_size, 64) * sizeof *s->mask);
+    bool is_made = job_attempt(s->job, keep_mask, e, s);
     share->mask_seconds += clock_seconds() - start;
-    return true;
+    return is_made;
 }
 
 static void build_batch(EngineCore *e) {
@@ -858,11 +874,10 @@ static void attach_score(Events *out, Event *event, Score score) {
 
 // A finish that no token caused. The reader is woken when the sequence retires.
 static void end_early(Sequence *s, Finish finish, const char *why) {
-    Events *out = job_lock(s->job);
-    Event *event = events_add(out, EVENT_FINISH, s->choice, slice_of(why));
-    event->finish = finish;
-    stamp(event, s, clock_seconds());
-    job_unlock(s->job, false);
+    Event event = {
+        .kind = EVENT_FINISH, .choice = s->choice, .text = slice_of(why), .token = -1, .finish = finish};
+    stamp(&event, s, clock_seconds());
+    job_finish(s->job, event);
     s->finished = true;
 }
 
@@ -947,7 +962,8 @@ static int generate(EngineCore *e, Sequence *s, const Logits *logits, double now
 }
 
 // A decode has one row of logits, and so has a prompt's last chunk. Drafts and prompt logprobs add more.
-static void read_outputs(EngineCore *e, Chunk *chunk, double now) {
+static void read_outputs(EngineCore *e, void *context) {
+    Chunk *chunk = context;
     Sequence *s = chunk->sequence;
     const Request *r = &s->job->request;
     bool has_no_reply = !r->rules.max_tokens || s->n_prompt == e->info.limits.max_context;
@@ -969,10 +985,23 @@ static void read_outputs(EngineCore *e, Chunk *chunk, double now) {
         } else if (has_no_reply) {
             end_early(s, FINISH_LENGTH, "");
         } else {
-            int id = generate(e, s, &logits, now);
+            int id = generate(e, s, &logits, e->pass_ended);
             if (!accept_draft(e, chunk, id)) break;
         }
     }
+}
+
+// A pass that found no memory leaves nothing of use. The request with the most tokens in it is given up, and
+// the rest are preempted, to be computed again.
+static void take_back_step(EngineCore *e) {
+    const Chunk *largest = e->chunks;
+    for (Chunk *chunk = e->chunks; chunk < e->chunks + e->batch.n_spans; chunk++) {
+        if (chunk->span->count >= largest->span->count) largest = chunk;
+        chunk->n_kept = 0;
+        keep_states(e, chunk);
+    }
+    account_fail(largest->sequence->job->account);
+    while (e->running.count) preempt(e);
 }
 
 static bool run_batch(EngineCore *e, Error *error) {
@@ -981,9 +1010,14 @@ static bool run_batch(EngineCore *e, Error *error) {
     // The forward pass. With enough prefill in it, its time tells the scheduler what a token costs.
     double start = clock_seconds();
     bool ok = watch_check(&e->inbox->weights, error);  // their files may be written over at any moment
-    if (ok) ok = model_step(e->summaries, e->model, b, error);
-    if (ok) ok = watch_check(&e->inbox->weights, error);
+    PassEnd end = ok ? model_attempt(model_step, e->summaries, e->model, b, error) : PASS_FAILED;
+    if (end == PASS_CUT_SHORT) {
+        take_back_step(e);
+        return true;
+    }
+    ok = end == PASS_DONE && watch_check(&e->inbox->weights, error);
     double now = clock_seconds();
+    e->pass_ended = now;
     bool is_bound_by_arithmetic = b->n_tokens - b->n_spans >= 15;  // and not by reading the weights
     if (is_bound_by_arithmetic) e->seconds_per_token = fmax((now - start) / b->n_tokens, 1e-9);
 
@@ -991,7 +1025,7 @@ static bool run_batch(EngineCore *e, Error *error) {
     for (int i = 0; i < b->n_spans; i++) {
         Chunk *chunk = &e->chunks[i];
         if (ok) {
-            read_outputs(e, chunk, now);
+            job_attempt(chunk->sequence->job, read_outputs, e, chunk);
         } else {
             chunk->n_kept = 0;
             end_early(chunk->sequence, FINISH_ERROR, error->message);
@@ -1029,7 +1063,9 @@ static void collect_finished(EngineCore *e, Sequences *leaving, Sequences *list)
     list->count = kept;
 }
 
-static void close_sequence(Sequence *s) {
+static void close_sequence(EngineCore *e, void *sequence) {
+    (void)e;
+    Sequence *s = sequence;
     stream_close(s->stream);
     sampler_close(&s->sampler);
     if (s->constraint) s->job->request.constraint.end(s->constraint);
@@ -1038,30 +1074,33 @@ static void close_sequence(Sequence *s) {
     free(s->page_table.items);
     lookup_close(s->drafts.lookup);
     trail_close(s->trail);
-    job_release(s->job);  // its reader may free the job, and s with it, from here on
 }
 
 static void retire_finished(EngineCore *e) {
-    Sequences leaving = {0};
+    Sequences *leaving = &e->leaving;
+    leaving->count = 0;
 
     // Those that ran give up their places, and their requests go to the back of the line.
-    collect_finished(e, &leaving, &e->running);
-    for (int i = 0; i < leaving.count; i++) {
-        share_of(leaving.items[i])->n_running--;
-        take_ticket(e, share_of(leaving.items[i]));
+    collect_finished(e, leaving, &e->running);
+    for (int i = 0; i < leaving->count; i++) {
+        share_of(leaving->items[i])->n_running--;
+        take_ticket(e, share_of(leaving->items[i]));
     }
 
     // A waiting one may have lost its reader too.
-    collect_finished(e, &leaving, &e->waiting);
-    for (int i = 0; i < leaving.count; i++) release_cache(e, leaving.items[i]);
+    collect_finished(e, leaving, &e->waiting);
+    for (int i = 0; i < leaving->count; i++) release_cache(e, leaving->items[i]);
 
     // Report the counts before any reader hears of its finish, so that it finds them up to date.
     e->statistics.running = e->running.count;
     e->statistics.cache_in_use = 1 - (double)e->pages.n_free / e->pages.size;
-    inbox_report(e->inbox, &e->statistics, leaving.count);
+    inbox_report(e->inbox, &e->statistics, leaving->count);
 
-    for (int i = 0; i < leaving.count; i++) close_sequence(leaving.items[i]);
-    free(leaving.items);
+    for (int i = 0; i < leaving->count; i++) {
+        Sequence *s = leaving->items[i];
+        job_attempt(s->job, close_sequence, e, s);
+        job_release(s->job);  // its reader may free the job, and s with it, from here on
+    }
 }
 
 // The engine's thread calls this again and again, for as long as any sequence is unfinished.
@@ -1069,7 +1108,8 @@ bool engine_core_step(EngineCore *e, Error *error) {
     e->n_steps++;
     archive_begin_step(e->info.archive);
     Job *job;
-    while ((job = inbox_take(e->inbox))) enqueue(e, job);
+    while ((job = inbox_take(e->inbox)))
+        if (!job_attempt(job, enqueue, e, job)) inbox_turn_back(e->inbox, job);
 
     admit(e);
     for (int i = 0; i < e->running.count; i++) restore_prefix(e, e->running.items[i]);
@@ -1102,8 +1142,12 @@ EngineCore *engine_core_open(Model *model, const Options *options, const Markers
         e->buckets[i] = NONE;
         e->snapshot_slots[i] = NO_SLOT;
     }
+    RESERVE(&e->waypoints, info->n_slots + 1);
 
     // Room for the largest step.
+    RESERVE(&e->running, info->limits.max_spans);
+    RESERVE(&e->waiting, info->limits.max_spans);
+    RESERVE(&e->leaving, info->limits.max_spans);
     e->tokens = allocate(info->limits.max_tokens, sizeof *e->tokens);
     e->sources = allocate(info->limits.max_tokens, sizeof *e->sources);
     e->spans = allocate(info->limits.max_spans, sizeof *e->spans);
@@ -1134,6 +1178,7 @@ void engine_core_close(EngineCore *e) {
     free(e->waypoints.items);
     free(e->waiting.items);
     free(e->running.items);
+    free(e->leaving.items);
     free(e->tokens);
     free(e->sources);
     free(e->spans);
@@ -1511,7 +1556,7 @@ static void draft_with_mtp(EngineCore *e, double step_seconds) {
     while (pass.batch.n_tokens) {
         Error ignored;  // drafts are only a help
         double start = clock_seconds();
-        if (!model_draft(e->summaries, e->model, &pass.batch, &ignored)) return;
+        if (model_attempt(model_draft, e->summaries, e->model, &pass.batch, &ignored) != PASS_DONE) return;
         if (is_timed(e) && pass.batch.n_outputs)
             e->mtp_cost += (fmin((clock_seconds() - start) / step_seconds, 1) - e->mtp_cost) / 8;
 
@@ -1527,6 +1572,15 @@ static void draft_with_mtp(EngineCore *e, double step_seconds) {
     }
 }
 
+static void draft_from_text(EngineCore *e, void *sequence) {
+    Sequence *s = sequence;
+    Drafts *d = &s->drafts;
+    int most = MIN(e->options.max_drafts, s->job->request.rules.max_tokens - s->usage.completion - 1);
+    if (most <= 0) return;
+    if (!d->lookup) d->lookup = lookup_open(s->n_prompt);
+    lookup_guess(&d->guesses, d->lookup, s->tokens.items, s->tokens.count, most, 0.02f);
+}
+
 // After a step's draws: learns from its time, and replaces its drafts with guesses for the next step.
 static void propose_drafts(EngineCore *e, double step_seconds) {
     if (!e->options.speculate) return;
@@ -1534,16 +1588,13 @@ static void propose_drafts(EngineCore *e, double step_seconds) {
     for (int i = 0; i < e->batch.n_spans; i++) {
         const Chunk *chunk = &e->chunks[i];
         Sequence *s = chunk->sequence;
-        Drafts *d = &s->drafts;
-        d->guesses.count = 0;
+        s->drafts.guesses.count = 0;
         if (chunk->span->count != 1 + chunk->n_drafts) only_decodes = false;
 
         // n_computed has not yet moved past this step's tokens.
         bool will_decode = !s->finished && pending(s) - chunk->n_kept == 1;
-        int most = MIN(e->options.max_drafts, s->job->request.rules.max_tokens - s->usage.completion - 1);
-        if (e->info.has_drafter || !will_decode || most <= 0 || e->batch.n_spans >= MAX_WIDTH) continue;
-        if (!d->lookup) d->lookup = lookup_open(s->n_prompt);
-        lookup_guess(&d->guesses, d->lookup, s->tokens.items, s->tokens.count, most, 0.02f);
+        if (e->info.has_drafter || !will_decode || e->batch.n_spans >= MAX_WIDTH) continue;
+        job_attempt(s->job, draft_from_text, e, s);
     }
 
     if (is_timed(e) && only_decodes)

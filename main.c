@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "api/commands.h"
+#include "lib/threads.h"
 
 enum { EXIT_OK, EXIT_FAILED, EXIT_BAD_USAGE };
 
@@ -57,19 +58,35 @@ static bool carry_out(const Command *c, Settings *settings, Error *error) {
     return true;
 }
 
-static int run_command(const Command *c, char **arguments) {
+typedef struct {
+    const Command *command;
+    char **arguments;
+    int status;
+} Invocation;
+
+static void invoke(void *invocation) {
+    Invocation *call = invocation;
     Settings settings;
     Error error;
-    int status = EXIT_OK;
-    if (!settings_read(&settings, c->bit, arguments, &error)) {
-        status = EXIT_BAD_USAGE;
-    } else if (!carry_out(c, &settings, &error)) {
-        status = EXIT_FAILED;
+    if (!settings_read(&settings, call->command->bit, call->arguments, &error)) {
+        call->status = EXIT_BAD_USAGE;
+    } else if (!carry_out(call->command, &settings, &error)) {
+        call->status = EXIT_FAILED;
     }
 
-    if (status != EXIT_OK) show_error(&error);
+    if (call->status != EXIT_OK) show_error(&error);
     settings_free(&settings);
-    return status;
+}
+
+// A command that runs out of memory ends like any other that fails. So chat gives the terminal back.
+static int run_command(const Command *c, char **arguments) {
+    spare_address_space();
+    Invocation call = {.command = c, .arguments = arguments, .status = EXIT_OK};
+    Error error;
+    if (attempt_alone(invoke, &call, &error)) return call.status;
+
+    fprintf(stderr, "ponder: %s\n", error.message);
+    return EXIT_FAILED;
 }
 
 int main(int argc, char **argv) {

@@ -12,6 +12,9 @@
  *   6. Sessions   the forward pass alone, for a loop of one's own; and traces of it
  *   7. Chat       messages and tools -> a thought, an answer and calls
  *
+ * No call ends the process for want of memory. It fails as it would for any other reason, with an error that
+ * begins "out of memory", and a reply that has begun ends with FINISH_ERROR.
+ *
  * Every call here keeps working in every later release. The structs may gain fields, for which zero will
  * mean what they do today. How it all works is in core.h. */
 #ifndef PONDER_H
@@ -40,7 +43,8 @@ typedef struct {  // a list of token ids that grows. It starts as {0}. Free its 
 PUBLIC bool tokenizer_encode(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error);
 // The bytes that an id stands for: perhaps part of a character, and none for an id past the vocabulary.
 PUBLIC Slice tokenizer_bytes(const Tokenizer *t, int id);
-// The text of some ids, with U+FFFD for bytes that are no UTF-8. Free its data.
+// The text of some ids, with U+FFFD for bytes that are no UTF-8. Free its data, which is NULL if there
+// was no memory for it.
 PUBLIC Slice tokenizer_decode(const Tokenizer *t, const int *ids, int count);
 
 // ---- 2. Options -------------------------------------------------------------
@@ -74,6 +78,8 @@ typedef struct {
     int64_t prefix_cache_dir_bytes;  // and its limit
 
     bool exact_inputs;  // pass over the instruction set that rounds them to BF16, as a session always does
+
+    int64_t request_memory_bytes;  // that all requests may hold together, beside the cache
 } Options;
 
 // ---- 3. Requests ------------------------------------------------------------

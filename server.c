@@ -37,7 +37,7 @@
 #include "lib/http.h"
 #include "lib/threads.h"
 
-enum { MAX_ALL_BODIES = 256 << 20, THREAD_STACK = 2 << 20 };  // bytes
+enum { THREAD_STACK = 2 << 20 };  // bytes
 
 // ---- 1. Routes --------------------------------------------------------------
 // A handler knows nothing of sockets. It is given an Exchange (api/api.h), reads the JSON in x->body, and
@@ -89,8 +89,8 @@ static const Route *find_route(const char *path) {
 typedef struct {  // what all connections share
     const ServerOptions *options;
     const Service *service;
-    bool is_local;             // only this machine can connect
-    atomic_size_t body_bytes;  // of all the requests in progress
+    bool is_local;  // only this machine can connect
+    int most_connections;
 
     pthread_mutex_t lock;  // over n_connections
     pthread_cond_t emptied;
@@ -109,8 +109,8 @@ typedef struct {
     // The request at hand, and its reply.
     HttpRequest request;
     const Route *route;
-    size_t body_counted;  // its part of server->body_bytes
-    Text outgoing;        // the bytes of the next write
+    Text outgoing;    // the bytes of the next write
+    size_t n_unsent;  // the first so many of those were left over from the last
     bool head_sent, keep_open, origin_allowed;
 } Connection;
 
@@ -151,12 +151,6 @@ static bool count_body(void *connection, size_t bytes) {
     // A body may take long, so long as it keeps coming: each 10 kB earns it another second.
     Connection *c = connection;
     c->deadline = fmin(c->deadline + (double)bytes / 10000, clock_seconds() + c->server->options->timeout);
-
-    // Many large bodies at once could fill the memory. A small one is always let in.
-    c->body_counted += bytes;
-    size_t all_bodies = atomic_fetch_add(&c->server->body_bytes, bytes);
-    if (all_bodies > MAX_ALL_BODIES && c->body_counted > HTTP_MAX_HEAD)
-        return reject(c, 503, "too many large requests are in progress. Try again shortly");
     return true;
 }
 
@@ -184,25 +178,26 @@ static void send_outgoing(Connection *c, bool may_wait) {
     }
 
     if (done) memmove(out->data, out->data + done, out->length - done);
-    text_truncate(out, out->length - done);
+    out->length -= done;
+    c->n_unsent = out->length;
 }
 
 // Writes a reply's first line, and the headers that do not depend on how its body is sent.
-static void begin_head(Connection *c, int status, const char *content_type) {
+static void begin_head(Connection *c, int status) {
     Text *head = &c->outgoing;
+    const char *content_type = c->x.content_type ? c->x.content_type : "application/json";
+    if (c->x.streaming) content_type = "text/event-stream; charset=utf-8";
     if (is_stopping()) c->keep_open = false;
     http_begin_reply(head, status, content_type, c->keep_open);
     if (status == 405) text_printf(head, "Allow: %s\r\n", c->route->method);
     if (c->origin_allowed) http_allow_origin(head, &c->request);
-    c->head_sent = true;
 }
 
 static void send_whole(Connection *c, int status) {
     Exchange *x = &c->x;
-    begin_head(c, status, x->content_type ? x->content_type : "application/json");
+    begin_head(c, status);
     text_printf(&c->outgoing, "Content-Length: %zu\r\n\r\n", x->out.length);
     if (strcmp(c->request.method, "HEAD")) text_add(&c->outgoing, x->out.data, x->out.length);
-    text_free(&x->out);
     send_outgoing(c, true);
 }
 
@@ -221,7 +216,7 @@ static void send_chunk(Connection *c, bool last, bool may_wait) {
     // The head goes with the first chunk. Until then, a handler can still refuse with any status.
     if (!c->head_sent) {
         if (!chunked) c->keep_open = false;
-        begin_head(c, 200, "text/event-stream; charset=utf-8");
+        begin_head(c, 200);
         text_put(out, "X-Accel-Buffering: no\r\n");  // asks a proxy not to hold the events back
         if (chunked) text_put(out, "Transfer-Encoding: chunked\r\n");
         text_put(out, "\r\n");
@@ -233,7 +228,8 @@ static void send_chunk(Connection *c, bool last, bool may_wait) {
     } else {
         text_add(out, events->data, events->length);
     }
-    text_truncate(events, 0);
+    events->length = 0;
+    c->head_sent = true;
     send_outgoing(c, may_wait);
 }
 
@@ -260,18 +256,32 @@ static void send_reply(Connection *c) {
             text_truncate(&x->out, 0);
             x->content_type = NULL;
             x->streaming = false;
+        } else if (!x->streaming) {
+            c->gone = true;  // and a whole reply that has begun can only break off
         }
         ErrorWriter *write_error =
             c->route && c->route->write_error ? c->route->write_error : write_openai_error;
-        write_error(&x->out, &x->problem, c->head_sent);
+        write_error(x, c->head_sent);
         if (x->service->log_level) problem_log(&x->problem);
     }
 
-    if (x->streaming) {
+    if (x->streaming || c->head_sent) {
         send_chunk(c, true, true);
     } else {
         send_whole(c, x->problem.status ? x->problem.status : 200);
     }
+}
+
+// The request was cut short for want of memory, perhaps in the middle of a line. Saying so must need none.
+static void send_shortage(Connection *c, Shortage why) {
+    c->outgoing.length = c->n_unsent;
+    send_outgoing(c, true);
+
+    char body[4096], reply[HTTP_MAX_HEAD + 2 * sizeof body];  // a reply's headers may repeat the request's
+    c->x.out = text_in(body, sizeof body);
+    c->outgoing = text_in(reply, sizeof reply);
+    c->x.problem = problem_of_shortage(why);
+    send_reply(c);
 }
 
 // ---- 4. Access --------------------------------------------------------------
@@ -346,26 +356,9 @@ static void call_handler(Connection *c) {
     if (!x->problem.status) c->route->handler(x);
 }
 
-static void forget_request(Connection *c) {
-    cJSON_Delete(c->x.body);
-    text_free(&c->x.out);
-    text_free(&c->outgoing);
-    http_request_free(&c->request);
-    c->server->body_bytes -= c->body_counted;
-    c->body_counted = 0;
-    c->route = NULL;
-    c->head_sent = c->keep_open = c->origin_allowed = false;
-}
-
-// Answers one request. Returns whether the connection can take another.
-static bool answer_request(Connection *c) {
-    // The client has one time limit in which to begin, and another in which to finish.
-    c->deadline = clock_seconds() + c->server->options->timeout;
-    if (!wait_for_bytes(c, true)) return false;
-    c->deadline = clock_seconds() + c->server->options->timeout;
-
+static void respond(void *connection) {
     // A connection stays open only after a whole request: otherwise the start of the next is unknown.
-    c->x = (Exchange){.service = c->server->service, .flush = flush_stream, .left = client_left};
+    Connection *c = connection;
     if (read_request(c)) {
         c->keep_open = http_keeps_alive(&c->request);
         call_handler(c);
@@ -375,9 +368,26 @@ static bool answer_request(Connection *c) {
 
     if (c->x.abandoned) c->gone = true;
     if (!c->gone) send_reply(c);
-    bool goes_on = c->keep_open && !c->gone;
-    forget_request(c);
-    return goes_on;
+}
+
+// Answers one request. Returns whether the connection can take another.
+static bool answer_request(Connection *c) {
+    // The client has one time limit in which to begin, and another in which to finish.
+    c->deadline = clock_seconds() + c->server->options->timeout;
+    if (!wait_for_bytes(c, true)) return false;
+    c->deadline = clock_seconds() + c->server->options->timeout;
+
+    c->x = (Exchange){.service = c->server->service, .flush = flush_stream, .left = client_left};
+    c->outgoing = (Text){0};
+    c->route = NULL;
+    c->head_sent = c->keep_open = c->origin_allowed = false;
+
+    // An account owns all the memory that the request takes, on any thread: see lib/account.c.
+    Account account;
+    account_open(&account, engine_budget(c->x.service->engine));
+    if (!attempt(&account, respond, c)) send_shortage(c, account.shortage);
+    account_close(&account);
+    return c->keep_open && !c->gone;
 }
 
 // Closing with bytes unread would reset the connection, and the client might never see why it was refused.
@@ -442,7 +452,7 @@ int server_bind(const ServerOptions *options, Error *error) {
     return listener;
 }
 
-// With no thread or descriptor to spare for it, a client still gets an answer.
+// With no memory, thread or descriptor to spare for it, a client still gets an answer.
 static void turn_away(int client) {
     static const char reply[] =
         "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
@@ -460,13 +470,12 @@ static void start_connection(Server *server, int client) {
     // Only poll waits, never a read or a write. A small write leaves at once: no token waits for the next.
     fcntl(client, F_SETFL, O_NONBLOCK);
     setsockopt(client, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-    Connection *c = allocate(1, sizeof *c);
-    c->server = server;
-    c->socket = client;
+    Connection *c = malloc(sizeof *c);
+    if (c) *c = (Connection){.server = server, .socket = client};
 
     // The thread is detached: nobody joins it, and it frees the connection itself.
     pthread_mutex_lock(&server->lock);
-    bool has_room = server->n_connections < server->options->max_connections;
+    bool has_room = c && server->n_connections < server->most_connections;
     bool started = has_room && thread_start(NULL, THREAD_STACK, serve_connection, c) == 0;
     if (started) server->n_connections++;
     pthread_mutex_unlock(&server->lock);
@@ -540,8 +549,11 @@ bool server_run(int listener, const ServerOptions *options, const Service *servi
         return fail(error, "cannot listen on %s port %d: %s", options->host, options->port, strerror(errno));
     prepare_process(options->max_connections);
 
+    // Under `ulimit -v` all of each stack counts, and half of what is left is for the requests' budget.
+    size_t most_stacks = address_space_left() / 8 * 3 / THREAD_STACK;
     Server server = {.options = options,
                      .service = service,
+                     .most_connections = (int)MIN((size_t)options->max_connections, most_stacks),
                      .lock = PTHREAD_MUTEX_INITIALIZER,
                      .emptied = PTHREAD_COND_INITIALIZER};
     announce(&server, listener);

@@ -379,7 +379,8 @@ static bool check_text(Slice text, Error *error) {
     return true;
 }
 
-bool tokenizer_encode(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error) {
+// This is ponder.h's tokenizer_encode, to which load/encoding.c adds only an error for a want of memory.
+bool tokenizer_append(Tokens *out, const Tokenizer *t, Slice text, bool add_special, Error *error) {
     if (!text.length) text = slice_of("");
     if (!check_text(text, error)) return false;
 

@@ -296,8 +296,11 @@ static bool needs_field_name(const Problem *p) {
     return !strcmp(p->field, "tools");
 }
 
-void write_anthropic_error(Text *out, const Problem *p, bool in_stream) {
-    Text message = {0};
+void write_anthropic_error(Exchange *x, bool in_stream) {
+    Text *out = &x->out;
+    const Problem *p = &x->problem;
+    char room[2 * sizeof(Error)];
+    Text message = text_in(room, sizeof room);
     if (p->code && !strcmp(p->code, "context_length_exceeded"))
         text_put(&message, "prompt is too long: ");  // Anthropic's words, which clients look for
     if (needs_field_name(p)) text_printf(&message, "%s: ", p->field);
@@ -312,5 +315,4 @@ void write_anthropic_error(Text *out, const Problem *p, bool in_stream) {
     end_object(out);
     end_object(out);
     if (in_stream) text_put(out, "\n\n");
-    text_free(&message);
 }

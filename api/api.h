@@ -6,6 +6,7 @@
  *   options.c     the fields that every format shares, and the server's defaults for them
  *   thinking.c    switches, efforts and budgets, in all their spellings
  *   structured.c  a schema or a forced tool call -> a Constraint
+ *   words.c       the vocabulary, as its grammars see it (words.h)
  *   reply.c       submit, wait, count, log
  *   chat.c        a conversation -> a prompt, by the model's own template (chat.h)
  *   parts.c       pictures, files and records in a message -> text, or a note (parts.h)
@@ -26,6 +27,7 @@
  *   library.c     opening an engine, and submitting a request
  *   mailbox.c     jobs to the engine's thread, and events back
  *   events.c      the queue in which those wait
+ *   guest.c       a constraint that a program brings (guest.h)
  *
  * The command line is in commands.h. */
 #ifndef PONDER_API_H
@@ -46,21 +48,25 @@ struct Exchange {
     Problem problem;
     bool abandoned;  // the client left, or half left, and `out` is no whole reply
     bool streaming;  // `out` holds server-sent events, and may be flushed
+    int n_events;    // so far, in a format that numbers them
 
     // Sends `out`, and returns whether the client has taken it all. What it has not is kept for the next
     // call. After one that may wait, false means that the client is gone. The first one commits to a 200.
+    // A whole reply may go in parts too, if it is large.
     bool (*flush)(Exchange *x, bool may_wait);
     bool (*left)(void *exchange);  // has the client gone? Any thread may ask
 };
 
 typedef void Handler(Exchange *x);
-typedef void ErrorWriter(Text *out, const Problem *p, bool in_stream);
+typedef void ErrorWriter(Exchange *x,
+                         bool in_stream);  // adds x->problem to x->out, and allocates nothing else
 
 Handler serve_chat_completion, serve_completion, serve_models, serve_health, serve_version;
 Handler serve_responses, serve_messages, serve_count_tokens;
 Handler serve_tokenize, serve_detokenize, serve_tokenizer_info;
 Handler serve_metrics, serve_page;
 ErrorWriter write_openai_error, write_responses_error, write_anthropic_error;
+void put_openai_error(Text *out, const Problem *p);  // the member "error"
 
 // ---- relay.c ----
 

@@ -20,7 +20,7 @@
 // ---- 1. Memory --------------------------------------------------------------
 
 void ask_free(Ask *ask) {
-    if (ask->request.constraint.grammar) grammar_free(ask->request.constraint.grammar);
+    grammar_free(ask->grammar);
     for (int i = 0; i < ask->prompts.count; i++) free(ask->prompts.items[i].items);
     for (int i = 0; i < ask->strings.count; i++) text_free(&ask->strings.items[i]);
     for (int i = 0; i < ask->trees.count; i++) cJSON_Delete(ask->trees.items[i]);

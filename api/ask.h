@@ -98,6 +98,8 @@ typedef struct {
     Report report;
 
     // The memory that those point into.
+    struct Grammar *grammar;  // of the request's constraint, or NULL
+    const struct Words *words;
     ARRAY(Slice) stops;
     Tokens stop_ids;
     ARRAY(Candidate) biases;

@@ -34,29 +34,42 @@ typedef struct {  // what one choice has said so far
 } GatheredChoice;
 
 struct Turn {
+    Account account;  // it owns all that the rest point to
     Ask ask;
     Reply reply;
     Problem problem;
+    const Event *event;       // the latest
     bool has_ended;           // the caller has had the last event
     GatheredChoice *choices;  // (n_choices)
 };
 
 // ---- 1. The assistant -------------------------------------------------------
 
+typedef struct {
+    Assistant *assistant;
+    Engine *engine;
+    const char *chat_template;
+    Error *error;
+} AssistantOpening;
+
+static void open_assistant(void *context) {
+    AssistantOpening *o = context;
+    Chat *chat = chat_open(engine_checkpoint(o->engine), o->chat_template, NULL, o->error);
+    if (!chat) return;
+    o->assistant = allocate(1, sizeof *o->assistant);
+    o->assistant->service = (Service){.engine = o->engine, .chat = chat};
+    engine_use_syntax(o->engine, chat_syntax(chat));
+}
+
 Assistant *assistant_open(const char *model, const Options *options, const char *chat_template,
                           Error *error) {
-    Assistant *a = allocate(1, sizeof *a);
-    Service *service = &a->service;
-    service->engine = engine_open(model, options, error);
-    if (service->engine)
-        service->chat = chat_open(engine_checkpoint(service->engine), chat_template, NULL, error);
-    if (!service->chat) {
-        assistant_close(a);
-        return NULL;
-    }
+    Engine *engine = engine_open(model, options, error);
+    if (!engine) return NULL;
 
-    engine_use_syntax(service->engine, chat_syntax(service->chat));
-    return a;
+    AssistantOpening opening = {.engine = engine, .chat_template = chat_template, .error = error};
+    attempt_alone(open_assistant, &opening, error);
+    if (!opening.assistant) engine_close(engine);
+    return opening.assistant;
 }
 
 Engine *assistant_engine(const Assistant *a) { return a->service.engine; }
@@ -91,17 +104,32 @@ static bool check_report(const Report *report, Problem *p) {
     return true;
 }
 
-static bool submit(Turn *turn, const char *json, const Hooks *hooks) {
+typedef struct {
+    Turn *turn;
+    const char *json;
+    const Hooks *hooks;
+} Submission;
+
+// It has succeeded if the turn has its choices.
+static void submit(void *context) {
+    const Submission *s = context;
+    Turn *turn = s->turn;
     Ask *ask = &turn->ask;
     Problem *p = &turn->problem;
-    const cJSON *body = parse_body(ask, json, p);
-    if (!ask_read(ask, body, p)) return false;
-    if (!check_report(&ask->report, p)) return false;
-    if (!ask_prepare(ask, p)) return false;
+    const cJSON *body = parse_body(ask, s->json, p);
+    if (!ask_read(ask, body, p)) return;
+    if (!check_report(&ask->report, p)) return;
+    if (!ask_prepare(ask, p)) return;
 
     ask->request.whole = false;  // any turn may be read as it comes, whatever its `stream` says
-    if (hooks) ask->request.hooks = *hooks;
-    return reply_start(&turn->reply, ask, p);
+    if (s->hooks) ask->request.hooks = *s->hooks;
+    if (!reply_start(&turn->reply, ask, p)) return;
+    turn->choices = allocate(turn->reply.n_choices, sizeof *turn->choices);
+}
+
+static void note_shortage(Turn *turn) {
+    Shortage why = turn->account.shortage;
+    problem_set(&turn->problem, why == WORK_IS_GREEDY ? 413 : 503, NULL, "%s", shortage_text(why));
 }
 
 static Refusal refusal_of(const Problem *p) {
@@ -110,12 +138,20 @@ static Refusal refusal_of(const Problem *p) {
 }
 
 static Turn *start_turn(Ask ask, const char *json, const Hooks *hooks, Refusal *refusal, Error *error) {
-    Turn *turn = allocate(1, sizeof *turn);
-    turn->ask = ask;
-    if (submit(turn, json, hooks)) {
-        turn->choices = allocate(turn->reply.n_choices, sizeof *turn->choices);
-        return turn;
+    Turn *turn = calloc(1, sizeof *turn);
+    if (!turn) {
+        if (refusal) *refusal = REFUSED_BUSY;
+        error_set(error, OUT_OF_MEMORY);
+        return NULL;
     }
+    turn->ask = ask;
+    account_open(&turn->account, engine_budget(ask.service->engine));
+
+    if (!attempt(&turn->account, submit, &(Submission){.turn = turn, .json = json, .hooks = hooks})) {
+        turn->reply.job = NULL;  // if there was one, it has been closed
+        note_shortage(turn);
+    }
+    if (turn->choices) return turn;
 
     if (refusal) *refusal = refusal_of(&turn->problem);
     *error = turn->problem.error;
@@ -206,30 +242,22 @@ static void gather_event(Turn *turn, const Event *e) {
     }
 }
 
-static void free_gathered(GatheredChoice *c) {
-    for (int i = 0; i < c->calls.count; i++) {
-        text_free(&c->calls.items[i].id);
-        text_free(&c->calls.items[i].name);
-        text_free(&c->calls.items[i].arguments);
-    }
-    free(c->calls.items);
-    free((void *)c->answer.calls);
-    free(c->tokens.items);
-    text_free(&c->reasoning);
-    text_free(&c->content);
-    text_free(&c->message);
-}
-
 // ---- 4. Reading a turn ------------------------------------------------------
 
 bool turn_wait(Turn *turn, double seconds) { return turn->has_ended || job_wait(turn->reply.job, seconds); }
 
+static void read_event(void *context) {
+    Turn *turn = context;
+    turn->event = reply_next(&turn->reply, &turn->problem);
+    if (turn->event) gather_event(turn, turn->event);
+}
+
 const Event *turn_next(Turn *turn) {
     if (turn->has_ended) return NULL;
-    const Event *e = reply_next(&turn->reply, &turn->problem);
-    if (e) {
-        gather_event(turn, e);
-        return e;
+    if (!attempt(&turn->account, read_event, turn)) {
+        note_shortage(turn);
+    } else if (turn->event) {
+        return turn->event;
     }
 
     // One broken choice ends the whole turn, so any others need not go on.
@@ -256,18 +284,29 @@ void turn_cancel(Turn *turn) { turn->reply.job->cancelled = true; }
 
 void turn_close(Turn *turn) {
     if (!turn) return;
-    reply_end(&turn->reply);
-    for (int i = 0; turn->choices && i < turn->reply.n_choices; i++) free_gathered(&turn->choices[i]);
-    free(turn->choices);
-    ask_free(&turn->ask);
+    job_close(turn->reply.job);
+    account_close(&turn->account);
     free(turn);
 }
 
 // ---- 5. Ids to text ---------------------------------------------------------
 
-Slice tokenizer_decode(const Tokenizer *t, const int *ids, int count) {
+typedef struct {
+    const Tokenizer *tokenizer;
+    Tokens ids;
+    Slice text;
+} Decoding;
+
+static void decode(void *context) {
+    Decoding *d = context;
     Text text = {0};
     text_put(&text, "");  // so that even no ids give memory to free
-    decode_ids(&text, t, &(Tokens){.items = (int *)ids, .count = count}, 0);
-    return text_slice(&text);
+    decode_ids(&text, d->tokenizer, &d->ids, 0);
+    d->text = text_slice(&text);
+}
+
+Slice tokenizer_decode(const Tokenizer *t, const int *ids, int count) {
+    Decoding decoding = {.tokenizer = t, .ids = {.items = (int *)ids, .count = count}};
+    attempt_alone(decode, &decoding, &(Error){0});
+    return decoding.text;
 }

@@ -15,14 +15,26 @@ void problem_set(Problem *p, int status, const char *name, const char *format, .
     va_end(arguments);
 }
 
+// A request that can never be served must not be taken for a passing fault, which clients would try again.
+Problem problem_of_shortage(Shortage why) {
+    Problem p = {.code = SHORTAGE_CODE};
+    if (why == WORK_IS_GREEDY) {
+        problem_set(&p, 413, NULL, "%s. Ask for less at once, or raise --request-memory-bytes",
+                    shortage_text(why));
+    } else {
+        problem_set(&p, 503, NULL, "%s. Try again shortly", shortage_text(why));
+    }
+    return p;
+}
+
 // The message may quote the client, who must not be able to forge a line of the log.
 void problem_log(const Problem *problem) {
-    Text message = {0};
+    char room[6 * sizeof(Error) + 8];  // as if every byte needed an escape
+    Text message = text_in(room, sizeof room);
     json_quote(&message, slice_of(problem->error.message));
     for (size_t i = 0; i < message.length; i++)
         if ((uint8_t)message.data[i] > '~') message.data[i] = '?';
     fprintf(stderr, "ponder: %d %s\n", problem->status, message.data);
-    text_free(&message);
 }
 
 // A field may be of one of these types,

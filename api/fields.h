@@ -3,9 +3,12 @@
 #define PONDER_FIELDS_H
 
 #include "core.h"
+#include "lib/account.h"
 #include "lib/json.h"
 
 // ---- Problems: the first one stands, so a reader of many fields need test only once, at the end ----
+
+#define SHORTAGE_CODE "out_of_memory"
 
 typedef struct {
     int status;  // HTTP's; 0 while all is well
@@ -15,7 +18,8 @@ typedef struct {
 } Problem;
 
 PRINTF_LIKE(4) void problem_set(Problem *p, int status, const char *field, const char *format, ...);
-void problem_log(const Problem *problem);  // a line on stderr
+Problem problem_of_shortage(Shortage why);
+void problem_log(const Problem *problem);  // a line on stderr. It allocates nothing
 #define refuse(p, ...) (problem_set(p, 400, __VA_ARGS__), false)
 
 // A member that is absent or null gives NULL, or `otherwise`. One of a wrong type or range is a problem.

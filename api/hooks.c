@@ -1,4 +1,5 @@
 /* hooks.c: Hooks.logits, by which a program changes a reply as it is made. load/residual.c has the other. */
+#include "lib/account.h"
 #include "load/model.h"
 #include "load/plain.h"
 
@@ -7,7 +8,9 @@ void logits_hook(Summary *summary, const Logits *logits, const Request *r, int c
     if (!model_logits(logits->row, logits->model, logits->output)) summary->log_sum = NAN;
     if (!isfinite(summary->log_sum)) return;
 
+    Attempt *paused = attempt_pause();
     r->hooks.logits(r->hooks.context, choice, so_far, logits->row, logits->vocab);
+    attempt_resume(paused);
 
     // The row goes back where it came from, so that all that follows takes it for the model's own.
     Backend *b = logits->model->backend;

@@ -10,6 +10,7 @@
 
 #include "api/mailbox.h"
 #include "api/overflow.h"
+#include "api/words.h"
 #include "lib/threads.h"
 #include "load/checkpoint.h"
 
@@ -18,7 +19,9 @@ struct Engine {
     Model *model;
     Options options;
     Markers markers;
+    Words words;
     Inbox inbox;
+    Budget budget;                                // for the memory of all its requests
     void (*tell_of_failure)(const Error *cause);  // or NULL
 
     pthread_t thread;
@@ -45,12 +48,31 @@ static void engine_free(Engine *e) {
     if (e->core) engine_core_close(e->core);
     model_close(e->model);
     checkpoint_close(e->checkpoint);
+    words_free(&e->words);
     watch_free(&e->inbox.weights);
     free(e);
 }
 
+// By default, as much as a busy server needs, if what the model has left can spare that.
+static size_t choose_budget(const Engine *e) {
+    if (e->options.request_memory_bytes) return e->options.request_memory_bytes;
+    size_t wanted = (size_t)MAX(engine_model(e)->limits.max_spans, 64) * (16 << 20);
+    size_t available, total;
+    usable_memory(&available, &total);
+
+    // Mapped weights count as available, though they are not.
+    double weights = engine_model(e)->is_gpu ? 0 : engine_model(e)->weight_bytes;
+    double spare = fmax(((double)available - weights) / 4, 64 << 20);
+    return (size_t)fmin(fmin((double)wanted, spare), (double)address_space_left() / 2);
+}
+
 // All of an engine but its thread.
 static Engine *engine_new(const char *model, const Options *options, Error *error) {
+    if (options && options->request_memory_bytes < 0) {
+        error_set(error, "request_memory_bytes is negative");
+        return NULL;
+    }
+
     Engine *e = allocate(1, sizeof *e);
     if (options) e->options = *options;
     if (!e->options.max_queue) e->options.max_queue = 1024;
@@ -68,6 +90,7 @@ static Engine *engine_new(const char *model, const Options *options, Error *erro
 
     engine_use_syntax(e, markers_find(e->checkpoint->tokenizer).syntax);
     e->core = engine_core_open(e->model, &e->options, &e->markers, &e->inbox);
+    e->budget.limit = choose_budget(e);
     return e;
 }
 
@@ -84,8 +107,25 @@ static void *engine_thread(void *engine) {
     return NULL;
 }
 
+typedef struct {
+    const char *model;
+    const Options *options;
+    Error *error;
+    Engine *engine;
+} EngineOpening;
+
+static void open_engine(void *context) {
+    EngineOpening *o = context;
+    o->engine = engine_new(o->model, o->options, o->error);
+}
+
 Engine *engine_open(const char *model, const Options *options, Error *error) {
-    Engine *e = engine_new(model, options, error);
+    EngineOpening opening = {.model = model, .options = options, .error = error};
+    if (!attempt_alone(open_engine, &opening, error)) {
+        error_set(error, "%s while loading %s", error->message, model);
+        watch_end();
+    }
+    Engine *e = opening.engine;
     if (!e) return NULL;
 
     int failure = thread_start(&e->thread, USUAL_STACK, engine_thread, e);
@@ -114,6 +154,12 @@ const ModelInfo *engine_model(const Engine *e) { return model_info(e->model); }
 const Markers *engine_markers(const Engine *e) { return &e->markers; }
 Shape engine_shape(const Engine *e) { return model_shape(e->model); }
 Statistics engine_statistics(Engine *e) { return inbox_statistics(&e->inbox); }
+Budget *engine_budget(Engine *e) { return &e->budget; }
+
+const Words *engine_words(Engine *e) {
+    words_need(&e->words, &e->markers);
+    return &e->words;
+}
 
 Request engine_defaults(const Engine *e) {
     Request r = {
@@ -188,19 +234,29 @@ static bool check_prompt(const Engine *e, const Tokens *prompt, bool wants_reply
     return false;
 }
 
+static void release_job(void *job) { job_close(job); }
+
 Job *engine_submit(Engine *e, const Request *r, Refusal *refusal, Error *error) {
     *refusal = REFUSED_INVALID;
     if (!check_fields(e, r, error)) return NULL;
     for (int i = 0; i < r->n_prompts; i++)
         if (!check_prompt(e, &r->prompts[i], r->rules.max_tokens > 0, refusal, error)) return NULL;
 
+    *refusal = REFUSED_BUSY;
+    Job *job = job_new(r, &e->budget);
+    if (!job) {
+        error_set(error, OUT_OF_MEMORY);
+        return NULL;
+    }
+
     // There is room for as many choices as can run at once, and max_queue more.
-    Job *job = job_new(r);
     int64_t most_unfinished = (int64_t)engine_model(e)->limits.max_spans + e->options.max_queue;
-    if (inbox_add(&e->inbox, job, most_unfinished)) return job;
+    if (inbox_add(&e->inbox, job, most_unfinished)) {
+        hold(job, release_job);  // the engine must not be left with a request whose memory is gone
+        return job;
+    }
 
     job_free(job);
-    *refusal = REFUSED_BUSY;
     error_set(error, "the queue is full, with %d waiting. Try again shortly", e->options.max_queue);
     return NULL;
 }

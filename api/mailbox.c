@@ -8,6 +8,9 @@
  * name a deputy before it sleeps: a function that the engine's thread calls in its place. The lock is held
  * over the call, so the reader cannot get up in the middle of it.
  *
+ * If a job's account fails, on either thread, the engine drops the job as if its reader had left. Each of its
+ * choices that has not finished then ends with FINISH_ERROR.
+ *
  *   1. Semaphores
  *   2. A job
  *   3. A job, from the engine's side
@@ -53,26 +56,47 @@ static bool semaphore_take(Semaphore *s, Deadline deadline) {
 
 // ---- 2. A job ---------------------------------------------------------------
 
-Job *job_new(const Request *request) {
-    Job *job = allocate(1, sizeof *job);
+Job *job_new(const Request *request, Budget *budget) {
+    int n_choices = request->n * request->n_prompts;
+    Job *job = calloc(1, sizeof *job + n_choices * sizeof *job->has_finished);
+    if (!job) return NULL;
     job->request = *request;
-    job->n_choices = request->n * request->n_prompts;
-    job->n_live = job->n_choices;
+    job->n_choices = n_choices;
+    job->n_live = n_choices;
     pthread_mutex_init(&job->lock, NULL);
     semaphore_open(&job->changed);
-    return job;
+
+    job->account = current_account();
+    if (job->account) return job;
+
+    // It comes straight from a program.
+    account_open(&job->own_account, budget);
+    job->account = &job->own_account;
+    if (!request->constraint.start) return job;
+    job->guest = guest_open(&job->request.constraint, n_choices);
+    if (job->guest) return job;
+    job_free(job);
+    return NULL;
 }
 
-void job_free(Job *job) {
-    pthread_mutex_destroy(&job->lock);
-    semaphore_close(&job->changed);
+static void free_contents(void *context) {
+    Job *job = context;
     events_free(&job->produced);
     events_free(&job->taken);
     free(job->sequences);
+}
+
+void job_free(Job *job) {
+    attempt(job->account, free_contents, job);  // an account that has failed will free them itself
+    if (job->account == &job->own_account) account_close(job->account);
+    guest_close(job->guest);
+    pthread_mutex_destroy(&job->lock);
+    semaphore_close(&job->changed);
     free(job);
 }
 
 static void swap_queues(Job *job) {
+    if (job_has_failed(job)) events_clear(&job->produced);  // the last may be half written
     Events spent = job->taken;
     events_clear(&spent);
     job->taken = job->produced;
@@ -85,12 +109,47 @@ static void swap_queues(Job *job) {
 
 Events *job_lock(Job *job) {
     pthread_mutex_lock(&job->lock);
+    job->is_locked = true;
     return &job->produced;
 }
 
 void job_unlock(Job *job, bool is_due) {
+    job->is_locked = false;
     pthread_mutex_unlock(&job->lock);
     if (is_due) job->has_undelivered = true;
+}
+
+typedef struct {
+    JobWork *work;
+    EngineCore *engine;
+    void *subject;
+} JobCall;
+
+static void call_work(void *context) {
+    const JobCall *call = context;
+    call->work(call->engine, call->subject);
+}
+
+bool job_attempt(Job *job, JobWork *work, EngineCore *e, void *subject) {
+    bool ok = attempt(job->account, call_work, &(JobCall){.work = work, .engine = e, .subject = subject});
+    if (job->is_locked) job_unlock(job, false);  // it was cut short in between
+    return ok;
+}
+
+typedef struct {
+    Events *queue;
+    Event event;
+} Finishing;
+
+static void add_finish(void *context) {
+    Finishing *f = context;
+    Event *added = events_add(f->queue, EVENT_FINISH, f->event.choice, f->event.text);
+    *added = f->event;
+}
+
+void job_finish(Job *job, Event finish) {
+    attempt(job->account, add_finish, &(Finishing){.queue = job_lock(job), .event = finish});
+    job_unlock(job, false);
 }
 
 // A choice's start and its finish may mean work in proportion to the prompt or the reply. Those are never
@@ -104,12 +163,17 @@ static bool is_mid_reply(const Events *events) {
     return true;
 }
 
+static void call_deputy(void *context) {
+    Job *job = context;
+    job->has_news = !job->deputy(job->deputy_context, job->taken.list.count);
+}
+
 // Returns whether the reader can sleep on.
 static bool give_to_deputy(Job *job) {
     if (!job->deputy || !is_mid_reply(&job->produced)) return false;
     swap_queues(job);
     events_link(&job->taken);
-    return job->deputy(job->deputy_context, job->taken.list.count);
+    return attempt(job->account, call_deputy, job) && !job->has_news;
 }
 
 void job_deliver(Job *job) {
@@ -131,10 +195,15 @@ bool job_is_abandoned(Job *job, int64_t step) {
         job->asked_at = step;
         if (r->abandoned(r->context)) job->cancelled = true;
     }
-    return job->cancelled;
+    return job->cancelled || job_has_failed(job);
 }
 
 void job_release(Job *job) {
+    if (job->n_live == 1) {
+        guest_close(job->guest);  // on this thread, like all the other calls to it
+        job->guest = NULL;
+    }
+
     pthread_mutex_lock(&job->lock);
     job->n_live--;
     if (!job->n_live) job->inbox->n_jobs--;
@@ -181,14 +250,33 @@ bool job_wait(Job *job, double seconds) {
     return true;
 }
 
+// Every choice ends with a finish, even if there was no memory for one. NULL once all have.
+static const Event *next_missing_finish(Job *job) {
+    for (int choice = 0; choice < job->n_choices; choice++) {
+        if (job->has_finished[choice]) continue;
+        double now = clock_seconds();
+        job->last_words = (Event){.kind = EVENT_FINISH,
+                                  .choice = choice,
+                                  .text = slice_of(shortage_text(job->account->shortage)),
+                                  .token = -1,
+                                  .finish = FINISH_ERROR,
+                                  .time = now,
+                                  .start_time = now};
+        return &job->last_words;
+    }
+    return NULL;
+}
+
 const Event *job_next(Job *job) {
     while (!job_wait(job, 3600)) continue;
-    if (!has_unread(job)) return NULL;
-    return &job->taken.list.items[job->n_read++];
+    const Event *e = has_unread(job) ? &job->taken.list.items[job->n_read++] : next_missing_finish(job);
+    if (e && e->kind == EVENT_FINISH) job->has_finished[e->choice] = true;
+    return e;
 }
 
 void job_close(Job *job) {
     if (!job) return;
+    let_go(job);
     job->cancelled = true;
     while (job_next(job)) continue;  // until the engine has let go of every choice
     job_free(job);
@@ -256,6 +344,13 @@ Job *inbox_take(Inbox *inbox) {
     if (job) inbox->first_arrival = job->next_arrival;
     pthread_mutex_unlock(&inbox->lock);
     return job;
+}
+
+void inbox_turn_back(Inbox *inbox, Job *job) {
+    pthread_mutex_lock(&inbox->lock);
+    inbox->n_unfinished -= job->n_choices;
+    pthread_mutex_unlock(&inbox->lock);
+    for (int n_left = job->n_choices; n_left > 0; n_left--) job_release(job);
 }
 
 void inbox_report(Inbox *inbox, const Statistics *statistics, int n_finished) {

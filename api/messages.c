@@ -16,8 +16,9 @@
 // ---- 1. Disarming -----------------------------------------------------------
 
 static void replace_string(char **string, Text *text) {
-    free(*string);
-    *string = copy_string(text_slice(text).data);
+    char *copy = json_copy_string(text_slice(text));
+    cJSON_free(*string);
+    *string = copy;
     text_free(text);
 }
 

@@ -44,13 +44,15 @@ static const int reason_of[] = {
     [FINISH_ABANDONED] = BY_ABORT, [FINISH_ERROR] = BY_ERROR,     [FINISH_DEAD_END] = BY_ERROR,
 };
 
-// Every connection's thread adds to these, and so does the engine's as their deputy.
-static struct {
-    pthread_mutex_t lock;
+typedef struct {
     int64_t buckets[N_HISTOGRAMS][N_BOUNDS + 1];
     double sums[N_HISTOGRAMS];
     int64_t finishes[N_REASONS];
-} counted = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} Counts;
+
+// Every connection's thread adds to these, and so does the engine's as their deputy.
+static Counts counted;
+static pthread_mutex_t counted_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static void observe(int which, double value) {
     int bucket = 0;
@@ -60,14 +62,14 @@ static void observe(int which, double value) {
 }
 
 void metrics_count_token(double wait, bool is_first) {
-    pthread_mutex_lock(&counted.lock);
+    pthread_mutex_lock(&counted_lock);
     observe(is_first ? FIRST_TOKEN : GAP, wait);
-    pthread_mutex_unlock(&counted.lock);
+    pthread_mutex_unlock(&counted_lock);
 }
 
 // A choice's life: submitted, the queue, e->start_time, prefill, first_token, decoding, e->time.
 void metrics_count_finish(const Event *e, double submitted, double first_token) {
-    pthread_mutex_lock(&counted.lock);
+    pthread_mutex_lock(&counted_lock);
     counted.finishes[reason_of[e->finish]]++;
 
     observe(WHOLE, e->time - submitted);
@@ -78,7 +80,7 @@ void metrics_count_finish(const Event *e, double submitted, double first_token) 
 
     observe(PROMPT, e->usage.prompt);
     observe(GENERATED, e->usage.completion);
-    pthread_mutex_unlock(&counted.lock);
+    pthread_mutex_unlock(&counted_lock);
 }
 
 // ---- 2. Writing -------------------------------------------------------------
@@ -88,14 +90,14 @@ static void describe(Text *out, const char *name, const char *type, const char *
     text_printf(out, "# TYPE vllm:%s %s\n", name, type);
 }
 
-static void write_histogram(Text *out, int which, const char *labels) {
+static void write_histogram(Text *out, const Counts *counts, int which, const char *labels) {
     const char *name = histograms[which].name;
     describe(out, name, "histogram", histograms[which].help);
 
     // Each line counts all the values that are less than or equal to its bound ("le").
     long long total = 0;
     for (int i = 0; i <= N_BOUNDS; i++) {
-        total += counted.buckets[which][i];
+        total += counts->buckets[which][i];
         text_printf(out, "vllm:%s_bucket{%s,le=\"", name, labels);
         if (i < N_BOUNDS) {
             json_write_float(out, histograms[which].bounds[i]);
@@ -105,15 +107,15 @@ static void write_histogram(Text *out, int which, const char *labels) {
         text_printf(out, "\"} %lld\n", total);
     }
 
-    text_printf(out, "vllm:%s_sum{%s} %.9g\n", name, labels, counted.sums[which]);
+    text_printf(out, "vllm:%s_sum{%s} %.9g\n", name, labels, counts->sums[which]);
     text_printf(out, "vllm:%s_count{%s} %lld\n", name, labels, total);
 }
 
-static void write_finishes(Text *out, const char *labels) {
+static void write_finishes(Text *out, const Counts *counts, const char *labels) {
     describe(out, "request_success_total", "counter", "Choices that finished.");
     for (int i = 0; i < N_REASONS; i++)
         text_printf(out, "vllm:request_success_total{%s,finished_reason=\"%s\"} %lld\n", labels,
-                    reason_names[i], (long long)counted.finishes[i]);
+                    reason_names[i], (long long)counts->finishes[i]);
 }
 
 typedef struct {
@@ -149,6 +151,16 @@ static void write_engine(Text *out, Statistics s, const char *labels) {
     write_figures(out, figures, COUNT(figures), labels);
 }
 
+static void write_budget(Text *out, const Budget *budget, const char *labels) {
+    const Figure figures[] = {
+        {"request_memory_bytes", "Memory that requests hold, this one among them.", (double)budget->used},
+        {"request_memory_limit_bytes", "The budget for that.", (double)budget->limit},
+        {"request_memory_failures_total", "Requests that were ended for want of memory.",
+         (double)budget->n_failures},
+    };
+    write_figures(out, figures, COUNT(figures), labels);
+}
+
 static void write_archive(Text *out, ArchiveCounts c, const char *labels) {
     const Figure figures[] = {
         {"prefix_cache_dir_loaded_tokens_total", "Tokens whose pages were read from disk.",
@@ -166,12 +178,15 @@ void serve_metrics(Exchange *x) {
     json_quote(&labels, slice_of(x->service->name));
 
     write_engine(&x->out, engine_statistics(x->service->engine), labels.data);
+    write_budget(&x->out, engine_budget(x->service->engine), labels.data);
     Archive *archive = engine_model(x->service->engine)->archive;
     if (archive) write_archive(&x->out, archive_counts(archive), labels.data);
 
-    pthread_mutex_lock(&counted.lock);
-    write_finishes(&x->out, labels.data);
-    for (int i = 0; i < N_HISTOGRAMS; i++) write_histogram(&x->out, i, labels.data);
-    pthread_mutex_unlock(&counted.lock);
+    // Writing allocates, which must not be done under a lock.
+    pthread_mutex_lock(&counted_lock);
+    const Counts counts = counted;
+    pthread_mutex_unlock(&counted_lock);
+    write_finishes(&x->out, &counts, labels.data);
+    for (int i = 0; i < N_HISTOGRAMS; i++) write_histogram(&x->out, &counts, i, labels.data);
     text_free(&labels);
 }

@@ -15,6 +15,8 @@
 #include "api/api.h"
 #include "api/writing.h"
 
+enum { LARGE_BYTES = 4096, PART_BYTES = 1 << 20 };  // of a text not worth keeping room for; of a reply
+
 // The pieces that a choice gathers.
 enum {
     REASONING,  // these two are strings: escaped, but not yet quoted
@@ -32,7 +34,8 @@ typedef struct {
     Text pieces[N_PIECES];  // since the last chunk
     Text prompt_logprobs;   // the items of a list, too
     bool has_begun;         // a chunk has been sent
-    bool ends_in_thought;   // its latest token was reasoning
+    bool has_echoed;
+    bool ends_in_thought;  // its latest token was reasoning
     int n_calls;
     size_t offset;  // of the next token in the text, in characters
 
@@ -225,36 +228,56 @@ static void gather(const CompletionWriter *w, ChoiceText *c, const Event *e) {
 }
 
 // With `echo`, a chat repeats the turn that it continues.
-static void echo_last_turn(const CompletionWriter *w, ChoiceText *c) {
+static void echo_last_turn(Text *out, const CompletionWriter *w) {
     const cJSON *messages = w->ask->conversation.messages;
     const cJSON *last = messages && messages->child ? messages->child->prev : NULL;
     if (!json_is(last, "role", "assistant")) return;
 
     Text text = {0};
     json_bytes(&text, json_string(last, "content", ""));
-    json_escape(&c->pieces[CONTENT], text_slice(&text));
+    json_escape(out, text_slice(&text));
     text_free(&text);
 }
 
+static Slice text_of_prompt(const CompletionWriter *w, int choice) {  // no data, if it came as ids
+    return w->ask->texts.items[choice / w->ask->request.n];
+}
+
+static bool was_bos_added(const CompletionWriter *w, int choice) {
+    Slice given = text_of_prompt(w, choice);
+    int first = prompt_of(w, choice)->items[0];
+    Slice spelling = tokenizer_bytes(w->tokenizer, first);
+    return given.data && tokenizer_is_special(w->tokenizer, first) &&
+           strncmp(given.data, spelling.data, spelling.length) != 0;
+}
+
 // With `echo`, a completion repeats its prompt, less any BOS that the tokenizer added to it.
-static void echo_prompt(const CompletionWriter *w, ChoiceText *c, int choice) {
-    const Tokens *ids = prompt_of(w, choice);
-    Slice given = w->ask->texts.items[choice / w->ask->request.n];
-    Slice first = tokenizer_bytes(w->tokenizer, ids->items[0]);
-    bool bos_was_added = given.data && tokenizer_is_special(w->tokenizer, ids->items[0]) &&
-                         strncmp(given.data, first.data, first.length) != 0;
-
+static void echo_prompt(Text *out, const CompletionWriter *w, int choice) {
+    Slice given = text_of_prompt(w, choice);
     if (given.data && !w->ask->truncate_to) {
-        json_escape(&c->pieces[CONTENT], given);
-    } else {
-        Text decoded = {0};
-        decode_ids(&decoded, w->tokenizer, ids, bos_was_added ? 1 : 0);
-        json_escape(&c->pieces[CONTENT], text_slice(&decoded));
-        text_free(&decoded);
+        json_escape(out, given);
+        return;
     }
+    Text decoded = {0};
+    decode_ids(&decoded, w->tokenizer, prompt_of(w, choice), was_bos_added(w, choice) ? 1 : 0);
+    json_escape(out, text_slice(&decoded));
+    text_free(&decoded);
+}
 
-    // The other tokens' logprobs come as events.
-    if (w->report->logprobs) gather_text_logprob(w, c, ids->items[0], NULL, !bos_was_added);
+// The echo goes before a choice's text only when that is first written, or every choice would keep a copy.
+static void add_echo(const CompletionWriter *w, ChoiceText *c, int choice) {
+    if (!w->report->echo || c->has_echoed) return;
+    c->has_echoed = true;
+
+    Text content = {0};
+    if (w->ask->is_chat) {
+        echo_last_turn(&content, w);
+    } else {
+        echo_prompt(&content, w, choice);
+    }
+    text_add(&content, c->pieces[CONTENT].data, c->pieces[CONTENT].length);
+    text_free(&c->pieces[CONTENT]);
+    c->pieces[CONTENT] = content;
 }
 
 // ---- 3. A choice ------------------------------------------------------------
@@ -391,6 +414,7 @@ static void put_choice(const CompletionWriter *w, ChoiceText *c, int index, Choi
     end_object(out);
 
     for (int i = 0; i < N_PIECES; i++) c->pieces[i].length = 0;
+    if (c->pieces[CONTENT].room > LARGE_BYTES) text_free(&c->pieces[CONTENT]);
 }
 
 // ---- 4. The reply -----------------------------------------------------------
@@ -487,10 +511,21 @@ static void end_stream(const CompletionWriter *w) {
     text_put(w->out, "data: [DONE]\n\n");
 }
 
+// Many choices can make a reply that is far larger than all that it is made from. So it goes in parts.
+static void send_if_large(const CompletionWriter *w) {
+    if (w->out->length < PART_BYTES) return;
+    text_put_char(w->out, ',');  // the next choice could no longer see that one is due
+    w->relay.x->flush(w->relay.x, true);
+}
+
 static void write_whole_reply(const CompletionWriter *w) {
     Text *out = w->out;
     put_opening(w);
-    for (int i = 0; i < w->relay.reply.n_choices; i++) put_choice(w, &w->choices[i], i, WHOLE_REPLY);
+    for (int i = 0; i < w->relay.reply.n_choices; i++) {
+        if (i > 0) send_if_large(w);
+        add_echo(w, &w->choices[i], i);
+        put_choice(w, &w->choices[i], i, WHOLE_REPLY);
+    }
     end_list(out);
 
     put_usage(out, w->relay.reply.usage);
@@ -504,18 +539,18 @@ static void on_event(void *format, const Event *e) {
     const CompletionWriter *w = format;
     ChoiceText *c = &w->choices[e->choice];
     gather(w, c, e);
-    if (w->report->stream && (e->kind == EVENT_TOKEN || e->kind == EVENT_FINISH)) send_chunks(w, c, e);
+    if (!w->report->stream || (e->kind != EVENT_TOKEN && e->kind != EVENT_FINISH)) return;
+    add_echo(w, c, e->choice);
+    send_chunks(w, c, e);
 }
 
 static void write_reply(CompletionWriter *w) {
     prepare_opening(w);
-    for (int i = 0; w->report->echo && i < w->relay.reply.n_choices; i++) {
-        if (w->ask->is_chat) {
-            echo_last_turn(w, &w->choices[i]);
-        } else {
-            echo_prompt(w, &w->choices[i], i);
-        }
-    }
+
+    // Of an echoed prompt's logprobs, all but the first token's come as events.
+    bool echoes_logprobs = w->report->echo && w->report->logprobs && !w->ask->is_chat;
+    for (int i = 0; echoes_logprobs && i < w->relay.reply.n_choices; i++)
+        gather_text_logprob(w, &w->choices[i], prompt_of(w, i)->items[0], NULL, !was_bos_added(w, i));
 
     w->relay.write_event = on_event;
     w->relay.format = w;
@@ -597,15 +632,20 @@ static const char *error_type(int status) {
     return status >= 500 ? "server_error" : "invalid_request_error";
 }
 
-void write_openai_error(Text *out, const Problem *p, bool in_stream) {
-    if (in_stream) text_put(out, "data: ");
-    begin_object(out, ITEM);
+void put_openai_error(Text *out, const Problem *p) {
     begin_object(out, "error");
     put_string(out, "message", p->error.message);
     put_string(out, "type", error_type(p->status));
     put_slice_or_null(out, "param", slice_of(p->field));
     put_slice_or_null(out, "code", slice_of(p->code ? p->code : ""));
     end_object(out);
+}
+
+void write_openai_error(Exchange *x, bool in_stream) {
+    Text *out = &x->out;
+    if (in_stream) text_put(out, "data: ");
+    begin_object(out, ITEM);
+    put_openai_error(out, &x->problem);
     end_object(out);
     if (in_stream) text_put(out, "\n\ndata: [DONE]\n\n");
 }

@@ -80,6 +80,7 @@ static bool flush_and_wait(Relay *relay) {
         double patience = relay->written + most_silence - clock_seconds();
         if (patience > 0) {
             job_sleep(job, patience, deputy, relay);
+            if (job_has_failed(job)) out_of_memory();  // the deputy may have left `out` half written
         } else {
             write_keep_alive(relay);
         }

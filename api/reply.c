@@ -10,6 +10,7 @@
 #include <time.h>
 
 #include "api/ask.h"
+#include "api/mailbox.h"
 
 enum { SHORT_LOG_BYTES = 2048 };
 
@@ -80,6 +81,7 @@ static void count_finish(Reply *reply, const Event *e) {
 
 static const Event *next_counted(Reply *reply) {
     const Event *e = job_next(reply->job);
+    if (job_has_failed(reply->job)) out_of_memory();  // on the engine's thread, and so for this one too
     if (!e) return NULL;
     if (e->kind == EVENT_TOKEN) {
         count_token(reply, e);

@@ -27,7 +27,6 @@ typedef struct {
     bool seals_thoughts;  // the client wants them in encrypted_content too
     Text settings;        // as JSON: the members of the request that a response repeats
     Text output;          // as JSON: the finished items
-    int n_events;
 
     // The item in progress.
     const ItemSpelling *item;  // NULL between items
@@ -136,8 +135,8 @@ static void put_item(Text *out, const char *name, const ResponseWriter *w, const
 
 static void begin_numbered_event(ResponseWriter *w, const char *type) {
     begin_event(w->out, type);
-    put_int(w->out, "sequence_number", w->n_events);
-    w->n_events++;
+    put_int(w->out, "sequence_number", w->relay.x->n_events);
+    w->relay.x->n_events++;
 }
 
 // An event about an item says which.
@@ -395,7 +394,18 @@ void serve_responses(Exchange *x) {
     text_free(&w.output);
 }
 
-// In a stream, response.failed has already said it.
-void write_responses_error(Text *out, const Problem *p, bool in_stream) {
-    if (!in_stream) write_openai_error(out, p, false);
+// In a stream, response.failed has already said it. But with no memory there is no response left to describe.
+void write_responses_error(Exchange *x, bool in_stream) {
+    const Problem *p = &x->problem;
+    if (!in_stream) write_openai_error(x, false);
+    if (!in_stream || !p->code || strcmp(p->code, SHORTAGE_CODE)) return;
+
+    Text *out = &x->out;
+    begin_event(out, "error");
+    put_int(out, "sequence_number", x->n_events);
+    put_string(out, "code", p->code);
+    put_string(out, "message", p->error.message);
+    put_null(out, "param");
+    put_openai_error(out, p);  // this is what makes an SDK raise an exception
+    end_event(out);
 }

@@ -4,7 +4,9 @@
 
 #include <stdlib.h>
 
-Session *session_open(const char *model, const Options *options, Error *error) {
+#include "lib/account.h"
+
+static Session *session_new(const char *model, const Options *options, Error *error) {
     Options o = options ? *options : (Options){0};
     if (o.prefix_cache_dir) {
         error_set(error, "a session has no prefix cache to keep in prefix_cache_dir");
@@ -33,6 +35,25 @@ Session *session_open(const char *model, const Options *options, Error *error) {
     s->tokens = allocate(info->limits.max_tokens, sizeof *s->tokens);
     s->logits = allocate(info->vocab_size, sizeof *s->logits);
     return s;
+}
+
+typedef struct {
+    const char *model;
+    const Options *options;
+    Error *error;
+    Session *session;
+} SessionOpening;
+
+static void open_session(void *context) {
+    SessionOpening *o = context;
+    o->session = session_new(o->model, o->options, o->error);
+}
+
+Session *session_open(const char *model, const Options *options, Error *error) {
+    SessionOpening opening = {.model = model, .options = options, .error = error};
+    if (!attempt_alone(open_session, &opening, error))
+        error_set(error, "%s while loading %s", error->message, model);
+    return opening.session;
 }
 
 void session_close(Session *s) {
@@ -88,7 +109,12 @@ static bool run_step(Session *s, const int *ids, int count, bool wants_logits, E
                    .outputs = &last,
                    .owners = s->hooks.residual ? &owner : NULL};
     Summary summary;
-    if (!model_step(&summary, s->model, &batch, error)) return false;
+    PassEnd end = model_attempt(model_step, &summary, s->model, &batch, error);
+    if (end == PASS_CUT_SHORT) {
+        session_clear(s);  // a hybrid's state may be half overwritten
+        return fail(error, "%s. The session's text is now empty", error->message);
+    }
+    if (end == PASS_FAILED) return false;
     s->length += count;
     return true;
 }

@@ -4,59 +4,17 @@
  * lib/schema.c turns the schema into a grammar, and lib/grammar.c says which tokens fit it next, as a mask
  * with a bit for each id. The engine applies that mask once the thinking has ended.
  *
- *   1. The vocabulary   as grammars see it
- *   2. One choice       its place in the grammar
- *   3. The request      which grammar, if any
- *   4. vLLM's fields    a schema, a list of choices or a regex */
+ *   1. One choice      its place in the grammar
+ *   2. The request     which grammar, if any
+ *   3. vLLM's fields   a schema, a list of choices or a regex */
 #include <ctype.h>
-#include <pthread.h>
 #include <stdlib.h>
 
 #include "api/ask.h"
+#include "api/words.h"
 #include "lib/schema.h"
 
-// ---- 1. The vocabulary ------------------------------------------------------
-
-// The server has one model. Its vocabulary is indexed when the first request needs it.
-static struct {
-    pthread_mutex_t lock;
-    TokenIndex *index;
-    Slice *tokens;  // (count): the bytes that each id stands for in a grammar
-    int count;
-    int call_open;         // the id of <tool_call>
-    uint64_t *everything;  // a mask that allows any token
-    size_t mask_bytes;
-} words = {.lock = PTHREAD_MUTEX_INITIALIZER};
-
-// A token that stands for no bytes is never allowed.
-static Slice grammar_bytes_of(const Markers *m, int id) {
-    if (marker_of(m, id) != NO_MARKER) return marker_in_grammar(marker_of(m, id));
-    if (is_marker(m, id) || tokenizer_is_control(m->tokenizer, id)) return slice_of("");
-
-    // No ordinary token may spell a part of what stands for a marker.
-    Slice bytes = tokenizer_bytes(m->tokenizer, id);
-    if (memchr(bytes.data, CALL_OPEN[0], bytes.length) || memchr(bytes.data, CALL_CLOSE[0], bytes.length))
-        return slice_of("");
-    return bytes;
-}
-
-static void index_words(const Markers *m) {
-    pthread_mutex_lock(&words.lock);
-    if (!words.index) {
-        words.count = tokenizer_size(m->tokenizer);
-        words.call_open = m->ids[OPENING_MARKER];
-        words.tokens = allocate(words.count, sizeof *words.tokens);
-        for (int id = 0; id < words.count; id++) words.tokens[id] = grammar_bytes_of(m, id);
-        words.index = token_index_new(words.tokens, words.count);
-
-        words.mask_bytes = (words.count / 64 + 1) * sizeof *words.everything;
-        words.everything = allocate(words.mask_bytes, 1);
-        memset(words.everything, 0xff, words.mask_bytes);
-    }
-    pthread_mutex_unlock(&words.lock);
-}
-
-// ---- 2. One choice ----------------------------------------------------------
+// ---- 1. One choice ----------------------------------------------------------
 // A choice is held to its grammar in one of three ways, each with its own start:
 //
 //   bound           the whole answer fits the grammar: a schema, or a forced call
@@ -68,38 +26,45 @@ static void index_words(const Markers *m) {
 
 typedef struct {
     const Grammar *grammar;
+    const Words *words;
     Matcher *matcher;   // NULL while the text is free
     bool calls_only;    // the grammar is that of one call
     uint64_t *or_call;  // while a call may still take the place of the JSON: room for a mask that allows one
 } GrammarPlace;
 
-static void *start_bound(void *grammar) {
+// Each start is given the Ask.
+static GrammarPlace *new_place(const Ask *ask) {
     GrammarPlace *place = allocate(1, sizeof *place);
-    place->grammar = grammar;
-    place->matcher = matcher_new(grammar, words.index);
+    place->grammar = ask->grammar;
+    place->words = ask->words;
     return place;
 }
 
-static void *start_bound_or_call(void *grammar) {
-    GrammarPlace *place = start_bound(grammar);
-    place->or_call = allocate(words.mask_bytes, 1);
+static void *start_bound(void *ask) {
+    GrammarPlace *place = new_place(ask);
+    place->matcher = matcher_new(place->grammar, place->words->index);
     return place;
 }
 
-static void *start_free(void *grammar) {
-    GrammarPlace *place = allocate(1, sizeof *place);
-    place->grammar = grammar;
+static void *start_bound_or_call(void *ask) {
+    GrammarPlace *place = start_bound(ask);
+    place->or_call = allocate(place->words->mask_bytes, 1);
+    return place;
+}
+
+static void *start_free(void *ask) {
+    GrammarPlace *place = new_place(ask);
     place->calls_only = true;
     return place;
 }
 
 static const uint64_t *allowed_tokens(void *state) {
     const GrammarPlace *place = state;
-    const uint64_t *mask = place->matcher ? matcher_allowed(place->matcher) : words.everything;
+    const uint64_t *mask = place->matcher ? matcher_allowed(place->matcher) : place->words->everything;
     if (!place->or_call) return mask;
 
-    memcpy(place->or_call, mask, words.mask_bytes);
-    place->or_call[words.call_open / 64] |= 1ull << (words.call_open % 64);
+    memcpy(place->or_call, mask, place->words->mask_bytes);
+    place->or_call[place->words->call_open / 64] |= 1ull << (place->words->call_open % 64);
     return place->or_call;
 }
 
@@ -114,8 +79,8 @@ static void set_free(GrammarPlace *place) {
 }
 
 // Judged by its two ends, which is enough at the start of a JSON text.
-static bool is_white_space(int id) {
-    Slice bytes = id < words.count ? words.tokens[id] : slice_of("");
+static bool is_white_space(const Words *words, int id) {
+    Slice bytes = id < words->count ? words->tokens[id] : slice_of("");
     return bytes.length && isspace((uint8_t)bytes.data[0]) && isspace((uint8_t)bytes.data[bytes.length - 1]);
 }
 
@@ -123,15 +88,15 @@ static bool accept_token(void *state, int id) {
     GrammarPlace *place = state;
 
     // The first token that is not white space decides between a call and the JSON.
-    if (place->or_call && !is_white_space(id)) {
-        if (id == words.call_open) set_free(place);
+    if (place->or_call && !is_white_space(place->words, id)) {
+        if (id == place->words->call_open) set_free(place);
         free(place->or_call);
         place->or_call = NULL;
     }
 
     // In free text, the grammar holds from a call's opening tag to its end.
-    if (place->calls_only && !place->matcher && id == words.call_open)
-        place->matcher = matcher_new(place->grammar, words.index);
+    if (place->calls_only && !place->matcher && id == place->words->call_open)
+        place->matcher = matcher_new(place->grammar, place->words->index);
     if (!place->matcher) return true;
     if (!matcher_accept(place->matcher, id)) return false;
     if (place->calls_only && matcher_complete(place->matcher)) set_free(place);
@@ -145,13 +110,14 @@ static void end_choice(void *state) {
     free(place);
 }
 
-// ---- 3. The request ---------------------------------------------------------
+// ---- 2. The request ---------------------------------------------------------
 
-static void constrain(Ask *ask, Grammar *grammar, void *(*start)(void *grammar)) {
-    index_words(engine_markers(ask->service->engine));
+static void constrain(Ask *ask, Grammar *grammar, void *(*start)(void *ask)) {
+    ask->grammar = grammar;
+    ask->words = engine_words(ask->service->engine);
     if (ask->request.n > 1 || ask->prompts.count > 1) grammar_share_masks(grammar);
     ask->request.constraint = (Constraint){
-        .grammar = grammar,
+        .grammar = ask,
         .start = start,
         .allowed = allowed_tokens,
         .accept = accept_token,
@@ -273,7 +239,7 @@ bool ask_constrain(Ask *ask, Problem *p) {
     return has_form ? constrain_answer(ask, p) : constrain_calls(ask, true, p);
 }
 
-// ---- 4. vLLM's fields -------------------------------------------------------
+// ---- 3. vLLM's fields -------------------------------------------------------
 
 // Each is a member of structured_outputs. Older versions of vLLM had a field for each, and SGLang has
 // `regex`.

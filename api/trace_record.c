@@ -9,6 +9,7 @@
 #include <stdlib.h>
 
 #include "api/trace_parts.h"
+#include "lib/account.h"
 #include "load/memory.h"
 
 // ---- 1. Room ----------------------------------------------------------------
@@ -25,7 +26,11 @@ static void *take(Layout *l, double count, size_t size) {
     if (l->measuring) return NULL;
 
     void *memory = calloc((size_t)count, size);
-    if (!memory) l->failed = true;
+    if (!memory) {
+        l->failed = true;
+        return NULL;
+    }
+    adopt(memory);
     PUSH(&l->trace->memory, memory);
     return memory;
 }
@@ -279,8 +284,23 @@ Trace *trace_record(Session *s, const int *ids, int count, TraceExtent extent, P
     return t;
 }
 
+typedef struct {
+    Session *session;
+    const int *ids;
+    int count;
+    Error *error;
+    Trace *trace;
+} Tracing;
+
+static void trace_whole(void *context) {
+    Tracing *t = context;
+    t->trace = trace_record(t->session, t->ids, t->count, WHOLE_TRACE, NULL, t->error);
+}
+
 Trace *session_trace(Session *s, const int *ids, int count, Error *error) {
-    return trace_record(s, ids, count, WHOLE_TRACE, NULL, error);
+    Tracing tracing = {.session = s, .ids = ids, .count = count, .error = error};
+    attempt_alone(trace_whole, &tracing, error);
+    return tracing.trace;
 }
 
 int trace_count(const Trace *t) { return t->tensors.count; }

@@ -1,8 +1,8 @@
 /* base.c: what C lacks and every file needs. base.h describes each call.
  *
  * Two rules keep the callers short. A call that can fail returns false or NULL and leaves one sentence in an
- * Error, to which each caller may add its context. And allocation cannot fail: every size that comes from
- * outside is checked against a limit first, so a machine with no memory left simply ends the process.
+ * Error, to which each caller may add its context. And no caller sees an allocation fail: account.c
+ * ends the whole piece of work instead.
  *
  *   1. Errors
  *   2. Memory
@@ -24,6 +24,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "account.h"
+
 // ---- 1. Errors --------------------------------------------------------------
 
 void error_set(Error *error, const char *format, ...) {
@@ -37,28 +39,6 @@ void error_set(Error *error, const char *format, ...) {
 }
 
 // ---- 2. Memory --------------------------------------------------------------
-// These ask for at least one byte, since the system may answer a request for none with NULL.
-
-static _Noreturn void out_of_memory(void) {
-    fputs("ponder: out of memory\n", stderr);
-    _Exit(1);
-}
-
-void *allocate(size_t count, size_t size) {
-    void *memory = calloc(MAX(count, 1), MAX(size, 1));
-    if (!memory) out_of_memory();
-    return memory;
-}
-
-void *reallocate(void *memory, size_t count, size_t size) {
-    size_t bytes;
-    bool overflowed = __builtin_mul_overflow(count, size, &bytes);
-    if (overflowed) out_of_memory();
-
-    void *moved = realloc(memory, MAX(bytes, 1));
-    if (!moved) out_of_memory();
-    return moved;
-}
 
 void *duplicate(const void *memory, size_t bytes) {
     void *copy = reallocate(NULL, bytes, 1);
@@ -99,8 +79,9 @@ Slice without_byte_order_mark(Slice text) {
 // Lengthens the text, and returns where the new bytes go.
 static char *text_extend(Text *text, size_t length) {
     if (!text->data || text->length + length >= text->room) {
-        text->room = MAX(2 * text->room, text->length + length + 64);
-        text->data = reallocate(text->data, text->room, 1);
+        size_t room = MAX(2 * text->room, text->length + length + 64);
+        text->data = reallocate(text->data, room, 1);
+        text->room = room;
     }
 
     char *end = text->data + text->length;
@@ -280,8 +261,9 @@ bool file_read(Text *out, const char *path, size_t limit, Error *error) {
     int file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // opening a named pipe must not wait
     if (file < 0) return fail(error, "cannot open %s: %s", path, strerror(errno));
 
+    hold_file(file);
     bool ok = read_whole(out, file, path, limit, error);
-    close(file);
+    close_file(file);
     return ok;
 }
 

@@ -2,6 +2,8 @@
 #ifndef PONDER_BASE_H
 #define PONDER_BASE_H
 
+#include <stdlib.h>
+
 #include "types.h"
 
 #ifdef __cplusplus
@@ -18,15 +20,21 @@ extern "C" {
 #define fail(...) (error_set(__VA_ARGS__), false)  // types.h has it only for C
 #endif
 
-// ---- Memory: for sizes that a limit already bounds. Ends the process if the system has none left ----
+// ---- Memory. None of these gives NULL: with none to be had, the work at hand is cut short (account.c) ----
 
 __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size);  // zeroed
 __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, size_t size);
 __attribute__((returns_nonnull)) void *duplicate(const void *memory, size_t bytes);
 __attribute__((returns_nonnull)) char *copy_string(const char *string);
 
+// A block may belong to an account, which must hear when it is freed. It takes any block from malloc.
+void deallocate(void *memory);
+#ifndef __cplusplus
+#define free(memory) deallocate(memory)
+#endif
+
 // A growing array starts as {0}. Free its items. Its room doubles, so a PUSH costs little on average, but may
-// move the items.
+// move the items. After RESERVE, so many can be pushed with no allocation.
 //
 //   ARRAY(int) primes = {0};
 //   PUSH(&primes, 2);
@@ -35,14 +43,18 @@ __attribute__((returns_nonnull)) char *copy_string(const char *string);
         Item *items;     \
         int count, room; \
     }
-#define PUSH(array, ...)                                                                        \
-    do {                                                                                        \
-        if (!(array)->items || (array)->count == (array)->room) {                               \
-            (array)->room = 2 * (array)->room + 16;                                             \
-            (array)->items = reallocate((array)->items, (array)->room, sizeof *(array)->items); \
-        }                                                                                       \
-        (array)->items[(array)->count] = __VA_ARGS__;                                           \
-        (array)->count++;                                                                       \
+#define RESERVE(array, new_room)                                                       \
+    do {                                                                               \
+        (array)->items = reallocate((array)->items, new_room, sizeof *(array)->items); \
+        (array)->room = (new_room);                                                    \
+    } while (0)
+#define PUSH(array, ...)                                          \
+    do {                                                          \
+        if (!(array)->items || (array)->count == (array)->room) { \
+            RESERVE(array, 2 * (array)->room + 16);               \
+        }                                                         \
+        (array)->items[(array)->count] = __VA_ARGS__;             \
+        (array)->count++;                                         \
     } while (0)
 
 void sort_numbers(uint64_t *numbers, int count);  // the lowest first
@@ -53,6 +65,13 @@ typedef struct {  // bytes that grow. It starts as {0}; after any text_ call a N
     char *data;
     size_t length, room;  // bytes in use, and allocated
 } Text;
+
+// A text in the caller's own buffer, for when nothing may be allocated. It must never fill, nor be freed.
+static inline Text text_in(char *buffer, size_t room) {
+    Text text = {buffer, 0, room};
+    buffer[0] = 0;
+    return text;
+}
 
 bool slice_is(Slice slice, const char *string);
 bool starts_with(const char *string, const char *prefix);

@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "account.h"
+
 static bool malformed(HttpRequest *r, int status, const char *reason) {
     r->status = status;
     return fail(&r->error, "%s", reason);
@@ -165,7 +167,11 @@ bool http_check_body(HttpRequest *r) {
         return malformed(r, 400, "Transfer-Encoding must be chunked, with no Content-Length");
     if (*encoding && strcasecmp(encoding, "identity"))
         return malformed(r, 415, "a compressed body is not supported");
-    return check_room(r, content_length(r));
+    if (!check_room(r, content_length(r))) return false;
+
+    // The text and what is made of it will be in memory together.
+    expect_memory(2 * content_length(r));
+    return true;
 }
 
 static bool read_body_bytes(HttpRequest *r, HttpSource *source, size_t count) {

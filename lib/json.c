@@ -8,9 +8,10 @@
  *   cJSON       builds the tree
  *   a walk      gives those numbers their spellings
  *
- *   1. Parsing
- *   2. Reading and changing   members by exact name, and exact numbers
- *   3. Writing                Python's layout */
+ *   1. Memory
+ *   2. Parsing
+ *   3. Reading and changing   members by exact name, and exact numbers
+ *   4. Writing                Python's layout */
 #include "json.h"
 
 #include <ctype.h>
@@ -19,14 +20,38 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "account.h"
+
 #define TREE_NUL "\xc0\x80"         // U+0000 inside a tree. No valid UTF-8 has these bytes
 #define REPLACEMENT "\xef\xbf\xbd"  // U+FFFD
 
-// ---- 1. Parsing -------------------------------------------------------------
+// ---- 1. Memory --------------------------------------------------------------
+// Within an account cJSON allocates as all our code does, so none of its calls gives NULL. Elsewhere it is a
+// program that uses both libraries, and for that nothing changes.
+
+static void *allocate_for_cjson(size_t bytes) {
+    return current_account() ? reallocate(NULL, bytes, 1) : malloc(bytes);
+}
+
+// cJSON has one allocator for a whole process. This runs before `main`, so a program's own choice wins.
+__attribute__((constructor)) static void set_cjson_allocator(void) {
+    cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_for_cjson, .free_fn = deallocate});
+}
+
+char *json_copy_string(Slice text) {
+    char *copy = cJSON_malloc(text.length + 1);
+    if (!copy) out_of_memory();
+    memcpy(copy, text.data, text.length);
+    copy[text.length] = 0;
+    return copy;
+}
+
+// ---- 2. Parsing -------------------------------------------------------------
 
 enum { ESCAPE_BYTES = 6 };       // of \uXXXX
 enum { EXACT_DIGITS = 15 };      // a double holds any integer this long
 enum { MAX_NUMBER_BYTES = 63 };  // cJSON reads no more
+enum { VALUE_BYTES = 256 };      // a value takes about 100 in a tree, and most trees are copied
 
 typedef struct {
     int index;  // among the document's numbers
@@ -175,8 +200,8 @@ static const char *scan_document(Scan *s) {
         const char *slip = find_slip(s);
         if (slip) return slip;
 
-        // The rest is cJSON's to check. Only its cost is bounded here: it recurses at each level, and each
-        // value takes 80 bytes in the tree.
+        // The rest is cJSON's to check. Only its cost is bounded here: it recurses at each level, and
+        // allocates for each value.
         if (c == '[' || c == '{') {
             depth++;
             values++;
@@ -189,6 +214,9 @@ static const char *scan_document(Scan *s) {
         if (values > JSON_MAX_VALUES) return "more than 4 million values";
         s->at++;
     }
+
+    // A few megabytes of text can make a huge tree. If that would be refused half way, it is not begun.
+    expect_memory((size_t)values * VALUE_BYTES);
     return NULL;
 }
 
@@ -202,8 +230,7 @@ static void attach_spellings(Scan *s, cJSON *value) {
 
         const Spelling *next = &s->spellings.items[s->n_spelt];
         if (next->index == s->n_numbers) {
-            value->valuestring = allocate(next->text.length + 1, 1);
-            memcpy(value->valuestring, next->text.data, next->text.length);
+            value->valuestring = json_copy_string(next->text);
             s->n_spelt++;
         }
         s->n_numbers++;
@@ -272,7 +299,7 @@ cJSON *json_load(const char *path, Error *error) {
     return NULL;
 }
 
-// ---- 2. Reading and changing ------------------------------------------------
+// ---- 3. Reading and changing ------------------------------------------------
 
 cJSON *json_get(const cJSON *object, const char *name) {
     if (!cJSON_IsObject(object)) return NULL;
@@ -397,7 +424,7 @@ cJSON *json_from_bytes(Slice bytes) {
     return string;
 }
 
-// ---- 3. Writing -------------------------------------------------------------
+// ---- 4. Writing -------------------------------------------------------------
 
 static void put_escaped(Text *out, uint32_t code) {
     // A few characters have a short form: a backslash and a letter.

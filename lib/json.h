@@ -36,6 +36,7 @@ bool json_is_float(const cJSON *number);               // written with a point o
 bool json_integer(int64_t *out, const cJSON *number);  // exact in 64 bits; 2.0 counts as 2
 void json_bytes(Text *out, const char *string);        // appends a tree's string, with true NUL bytes
 cJSON *json_from_bytes(Slice bytes);                   // the reverse
+char *json_copy_string(Slice text);                    // in memory that cJSON_Delete may free
 
 // ---- Types, as JSON Schema tells them apart: 2.0 is an integer ----
 

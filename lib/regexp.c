@@ -23,6 +23,7 @@
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
 
+#include "account.h"
 #include "unicode.h"
 
 enum { MAX_GROUP_DEPTH = 64, MAX_COPIES = 1 << 24, NO_TERM = -1 };
@@ -112,28 +113,34 @@ static void add_class(Characters *set, char letter, bool wide) {
     }
 }
 
+static void release_code(void *code) { pcre2_code_free(code); }
+
 // The characters that have a Unicode property. PCRE2 knows them: it is shown all there are, and finds the
 // runs.
 static Characters with_property(Regex *r, Slice name) {
     Characters ranges = {0};
     char source[80];
     snprintf(source, sizeof source, "\\p{%.*s}+", (int)name.length, name.data);
-    pcre2_code *code = pcre2_compile((PCRE2_SPTR)source, PCRE2_ZERO_TERMINATED, PCRE2_UTF, &(int){0},
-                                     &(PCRE2_SIZE){0}, NULL);
+    int fault;
+    pcre2_code *code =
+        pcre2_compile((PCRE2_SPTR)source, PCRE2_ZERO_TERMINATED, PCRE2_UTF, &fault, &(PCRE2_SIZE){0}, NULL);
+    if (!code && fault == PCRE2_ERROR_HEAP_FAILED) out_of_memory();
     if (!code) {
         unsupported(r, "an unknown Unicode property");
         return ranges;
     }
+    hold(code, release_code);
     pcre2_jit_compile(code, PCRE2_JIT_COMPLETE);  // where there is no JIT, the interpreter runs
 
     Text all = {0};
     for (int c = 0; c <= MAX_CODE; c++)
         if (c < 0xd800 || c > 0xdfff) text_put_utf8(&all, c);
 
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    pcre2_general_context *memory =
+        pcre2_general_context_create(allocate_for_library, free_for_library, NULL);
+    pcre2_match_data *match = pcre2_match_data_create(1, memory);
     size_t from = 0;
-    while (match &&
-           pcre2_match(code, (PCRE2_SPTR)all.data, all.length, from, PCRE2_NO_UTF_CHECK, match, NULL) > 0) {
+    while (pcre2_match(code, (PCRE2_SPTR)all.data, all.length, from, PCRE2_NO_UTF_CHECK, match, NULL) > 0) {
         const PCRE2_SIZE *run = pcre2_get_ovector_pointer(match);
         const char *first = all.data + run[0];
         const char *last = last_character(first, all.data + run[1]);
@@ -141,6 +148,8 @@ static Characters with_property(Regex *r, Slice name) {
         from = run[1];
     }
     pcre2_match_data_free(match);
+    pcre2_general_context_free(memory);
+    let_go(code);
     pcre2_code_free(code);
     text_free(&all);
     return ranges;

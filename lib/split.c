@@ -13,6 +13,7 @@
 #include <pcre2.h>
 #include <stdlib.h>
 
+#include "account.h"
 #include "unicode.h"
 
 enum {
@@ -149,10 +150,13 @@ void search_free(Search *s) {
 
 static Search *search_make(void) {
     Search *s = allocate(1, sizeof *s);
-    s->match = pcre2_match_data_create(1, NULL);
-    s->context = pcre2_match_context_create(NULL);
+    pcre2_general_context *memory =
+        pcre2_general_context_create(allocate_for_library, free_for_library, NULL);
+    s->match = pcre2_match_data_create(1, memory);
+    s->context = pcre2_match_context_create(memory);
+    pcre2_general_context_free(memory);
+
     s->effort_left = 100 * MAX_EFFORT;
-    if (!s->context) return s;
     pcre2_set_callout(s->context, count_effort, s);
     pcre2_set_match_limit(s->context, UINT32_MAX);
     pcre2_set_heap_limit(s->context, 256 << 10);  // KiB
@@ -160,7 +164,6 @@ static Search *search_make(void) {
 }
 
 static Slice find_by_regex(const pcre2_code *regex, Search *s, Slice text, size_t start) {
-    if (!s->match || !s->context) return (Slice){0};
     if (!start) s->effort_left += MAX_EFFORT * (int64_t)text.length;
     s->position = start;
 
@@ -254,11 +257,14 @@ static bool translate_pattern(Text *out, const char *at, Error *error) {
     return true;
 }
 
+static void release_regex(void *regex) { pcre2_code_free(regex); }
+
 static pcre2_code *compile(Slice source, Error *error) {
     uint32_t options = PCRE2_UTF | PCRE2_UCP | PCRE2_MULTILINE | PCRE2_AUTO_CALLOUT;
     int code = 0;
     pcre2_code *regex =
         pcre2_compile((PCRE2_SPTR)source.data, source.length, options, &code, &(PCRE2_SIZE){0}, NULL);
+    if (!regex && code == PCRE2_ERROR_HEAP_FAILED) out_of_memory();
     if (!regex) {
         PCRE2_UCHAR reason[256];
         pcre2_get_error_message(code, reason, sizeof reason);
@@ -274,6 +280,7 @@ static pcre2_code *compile(Slice source, Error *error) {
         return NULL;
     }
     pcre2_jit_compile(regex, PCRE2_JIT_COMPLETE);  // where there is no JIT, the interpreter runs
+    hold(regex, release_regex);
     return regex;
 }
 
@@ -295,6 +302,8 @@ Pattern *pattern_make(const char *source, Error *error) {
 }
 
 void pattern_free(Pattern *pattern) {
-    if (pattern) pcre2_code_free(pattern->regex);
+    if (!pattern) return;
+    let_go(pattern->regex);
+    pcre2_code_free(pattern->regex);
     free(pattern);
 }

@@ -18,21 +18,25 @@
  *   4. The limits of Linux */
 #include "lib/threads.h"
 
+#include <errno.h>
 #include <sched.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 #ifdef __APPLE__
 #include <mach/mach.h>
 #include <sys/sysctl.h>
 #undef MIN  // base.h has its own
 #undef MAX
+#else
+#include <malloc.h>
 #endif
 
-#include "lib/base.h"
+#include "lib/account.h"
 
 // ---- 1. Starting a thread ---------------------------------------------------
 
@@ -72,6 +76,7 @@ struct Pool {
     _Alignas(64) atomic_int unfinished;  // tasks of the present loop
     Task *task;
     void *context;
+    atomic_bool has_failed;  // a task of the present loop found no memory
     atomic_bool closing;
     atomic_int size;
     Worker workers[MAX_THREADS];  // the first stands for the caller of pool_run
@@ -116,29 +121,43 @@ static void signal_wait(Signal *s, unsigned old) {
     pthread_mutex_unlock(&s->lock);
 }
 
-// Runs tasks from one worker's range until none is left there, and returns how many. A claimed index keeps
-// its loop from ending, so `task` and `context` hold still while they are read.
-static int drain_range(Pool *pool, Worker *owner, int thread) {
-    for (int done = 0;; done++) {
+typedef struct {  // one thread's part in a loop
+    Pool *pool;
+    int thread;
+    int n_claimed;  // tasks
+} Shift;
+
+// Runs tasks from one worker's range until none is left there. A claimed index keeps its loop from ending, so
+// `task` and `context` hold still while they are read.
+static void drain_range(Shift *shift, Worker *owner) {
+    const Pool *pool = shift->pool;
+    for (;;) {
         uint64_t range = atomic_fetch_add(&owner->range, 1);
         uint32_t index = (uint32_t)range;
         uint32_t end = (uint32_t)(range >> 32);
-        if (index >= end) return done;
-        pool->task(pool->context, (int)index, thread);
+        if (index >= end) return;
+        shift->n_claimed++;
+        pool->task(pool->context, (int)index, shift->thread);
     }
 }
 
-// A thread's share of a loop: its own range, and then what is left of each other one.
-static void work(Pool *pool, int thread) {
-    const int size = pool->size;
-    for (int i = 0; i < size; i++) {
-        int done = drain_range(pool, &pool->workers[(thread + i) % size], thread);
-        if (!done) continue;
+// Its own range, and then what is left of each other one.
+static void drain_ranges(void *context) {
+    Shift *shift = context;
+    const int size = shift->pool->size;
+    for (int i = 0; i < size; i++) drain_range(shift, &shift->pool->workers[(shift->thread + i) % size]);
+}
 
-        // Whoever reports the last tasks ends the loop.
-        int unfinished = atomic_fetch_sub(&pool->unfinished, done) - done;
-        if (unfinished == 0) signal_raise(&pool->finished);
-    }
+static void work(Pool *pool, int thread) {
+    // A task that is cut short for want of memory counts as done, and the thread goes on with the rest.
+    Shift shift = {.pool = pool, .thread = thread};
+    Error ignored;
+    while (!attempt_alone(drain_ranges, &shift, &ignored)) pool->has_failed = true;
+    if (!shift.n_claimed) return;
+
+    // Whoever reports the last tasks ends the loop.
+    int unfinished = atomic_fetch_sub(&pool->unfinished, shift.n_claimed) - shift.n_claimed;
+    if (unfinished == 0) signal_raise(&pool->finished);
 }
 
 static void *worker_main(void *argument) {
@@ -155,9 +174,10 @@ static void *worker_main(void *argument) {
     }
 }
 
+static void release_pool(void *pool) { pool_close(pool); }
+
 Pool *pool_open(int threads) {
-    Pool *pool = aligned_alloc(64, sizeof *pool);
-    if (!pool) return NULL;
+    Pool *pool = adopt(aligned_alloc(64, sizeof *pool));
     const Signal quiet = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
     *pool = (Pool){.started = quiet, .finished = quiet, .size = 1};
 
@@ -168,10 +188,12 @@ Pool *pool_open(int threads) {
         if (thread_start(&worker->thread, USUAL_STACK, worker_main, worker) != 0) break;
         pool->size++;
     }
+    hold(pool, release_pool);
     return pool;
 }
 
 void pool_close(Pool *pool) {
+    let_go(pool);
     pool->closing = true;
     signal_raise(&pool->started);
     for (int i = 1; i < pool->size; i++) pthread_join(pool->workers[i].thread, NULL);
@@ -204,6 +226,11 @@ void pool_run(Pool *pool, int count, Task *task, void *context) {
     signal_raise(&pool->started);
     work(pool, 0);
     signal_wait(&pool->finished, loop);
+
+    // If a task was cut short, so is the caller, now that no thread needs its variables.
+    if (!pool->has_failed) return;
+    pool->has_failed = false;
+    out_of_memory();
 }
 
 #ifdef __APPLE__
@@ -235,6 +262,9 @@ void usable_memory(size_t *available, size_t *total) {
     *available = *total - MIN(kept * vm_kernel_page_size, *total);
 }
 
+size_t address_space_left(void) { return SIZE_MAX; }
+void spare_address_space(void) {}
+
 void advise_huge_pages(void *mapping, size_t bytes, bool wanted) {
     (void)mapping;
     (void)bytes;
@@ -251,6 +281,7 @@ void advise_huge_pages(void *mapping, size_t bytes, bool wanted) {
 static Path text_after(const char *folder, const char *name, const char *key) {
     Path rest = {""};
     FILE *file = fopen(path_join(folder, name).text, "r");
+    if (!file && errno == ENOMEM) out_of_memory();
     if (!file) return rest;
 
     Path line;
@@ -324,6 +355,20 @@ void usable_memory(size_t *available, size_t *total) {
 
     *available = (size_t)spare;
     *total = (size_t)all;
+}
+
+size_t address_space_left(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_AS, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY) return SIZE_MAX;
+    double used = 1024 * number_after("/proc/self", "status", "VmSize:");
+    return (size_t)MAX((double)limit.rlim_cur - used, 0);
+}
+
+// glibc gives threads heaps of their own, up to eight for each core, and each takes 64 MiB of addresses.
+void spare_address_space(void) {
+#ifdef M_ARENA_MAX
+    if (address_space_left() != SIZE_MAX) mallopt(M_ARENA_MAX, 1);
+#endif
 }
 
 void advise_huge_pages(void *mapping, size_t bytes, bool wanted) {

@@ -20,11 +20,16 @@ Pool *pool_open(int threads);  // the caller counts as one. There may be fewer, 
 void pool_close(Pool *pool);
 int pool_size(const Pool *pool);
 // Calls task for each index below count, and returns when all are done. A thread mostly gets consecutive
-// indices, in rising order. One caller at a time.
+// indices, in rising order. One caller at a time. A task must free what it allocates. If it is cut short
+// for want of memory, so is the caller.
 void pool_run(Pool *pool, int count, Task *task, void *context);
 
 int usable_cores(void);  // by affinity and cgroup quota. On a Mac, the performance cores
 void usable_memory(size_t *available, size_t *total);  // by the system's figures and cgroup limit
+
+// `ulimit -v` counts every mapping and every thread's stack, touched or not. Only Linux enforces it.
+size_t address_space_left(void);  // SIZE_MAX with no limit
+void spare_address_space(void);   // under a limit, has malloc take less. Call it before any thread starts
 
 // Asks that a mapping be made of huge pages, or not. Only Linux takes such advice.
 void advise_huge_pages(void *mapping, size_t bytes, bool wanted);

@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "account.h"
+
 struct WatchedFile {
     int file;
     char *name;  // without its folder, since a server's clients see the message
@@ -35,6 +37,7 @@ void watch_file(int file, const char *path) {
         return;
     }
 
+    hold_file(watched.file);
     const char *slash = strrchr(path, '/');
     watched.name = copy_string(slash ? slash + 1 : path);
     PUSH(&current->files, watched);
@@ -56,7 +59,7 @@ bool watch_check(Watchlist *list, Error *error) {
 
 void watch_free(Watchlist *list) {
     for (int i = 0; i < list->files.count; i++) {
-        close(list->files.items[i].file);
+        close_file(list->files.items[i].file);
         free(list->files.items[i].name);
     }
     free(list->files.items);

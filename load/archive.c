@@ -147,6 +147,11 @@ Trail *trail_open(Archive *a, const Request *request, const Tokens *tokens, cons
                  .n_prompt = tokens->count,
                  .must_compute = request->prompt_logprobs >= 0};
 
+    // No later call allocates, since those come while the engine's own tables are changing.
+    int64_t longest =
+        MIN((int64_t)tokens->count + request->rules.max_tokens, a->model->info.limits.max_context);
+    RESERVE(&t->keys, (int)(longest / PAGE_TOKENS) + 1);
+
     const struct {
         Digest origin;
         uint64_t salt;

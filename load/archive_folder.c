@@ -25,6 +25,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/checksum.h"
 #include "load/disk.h"
 
@@ -108,6 +109,7 @@ bool folder_open(Folder *f, const char *path, int64_t limit, Error *error) {
     f->handle = open_private_folder(outer, INNER_FOLDER, O_NOFOLLOW, error);
     close(outer);
     if (f->handle < 0) return fail(error, INNER_FOLDER ": %s", error->message);
+    hold_file(f->handle);
     if (fchmod(f->handle, 0700) != 0) return system_fault(error);
 
     // A folder that cannot be written in should say so now.
@@ -118,7 +120,7 @@ bool folder_open(Folder *f, const char *path, int64_t limit, Error *error) {
 }
 
 void folder_close(Folder *f) {
-    if (f->handle >= 0) close(f->handle);
+    if (f->handle >= 0) close_file(f->handle);
 }
 
 typedef struct {
@@ -227,6 +229,7 @@ static bool list_entries(Listing *out, const Folder *f, Error *error) {
         return false;
     }
 
+    disk_hold_listing(folder);
     for (const struct dirent *item = readdir(folder); item; item = readdir(folder)) {
         struct stat status;
         if (!is_entry_name(item->d_name) || !find_plain_file(&status, f, item->d_name)) continue;
@@ -234,6 +237,7 @@ static bool list_entries(Listing *out, const Folder *f, Error *error) {
         memcpy(listed.name.text, item->d_name, sizeof listed.name.text);
         PUSH(out, listed);
     }
+    let_go(folder);
     closedir(folder);
     return true;
 }
@@ -311,6 +315,7 @@ static int lock_ledger(const Folder *f, Error *error) {
         }
         poll(NULL, 0, 1);
     }
+    hold_file(ledger);
     return ledger;
 }
 
@@ -360,7 +365,7 @@ bool folder_write(const Folder *f, const Entry *entry, const void *content, Erro
     bool has_room = false;
     bool ok = book_room(&has_room, f, ledger, &entry->label, entry_file_size(entry->size), error);
     if (ok && has_room) ok = write_entry(f, &header, entry, content, error);
-    close(ledger);
+    close_file(ledger);
     return ok;
 }
 
@@ -371,6 +376,6 @@ bool folder_trim(const Folder *f, Error *error) {
 
     int64_t total;
     bool ok = count_and_evict(&total, f, &(Label){0}, 0, error) && write_ledger(ledger, total, error);
-    close(ledger);
+    close_file(ledger);
     return ok;
 }

@@ -10,8 +10,9 @@
  * The writer's thread does the first and the last. The copy needs the device, so the engine's thread makes it
  * at the end of each step, and the writer's only while the engine rests. No queue lets a chore overtake, so a
  * page reaches the disk before those that follow it. If the engine needs a page back before it has been
- * copied, the engine wins, and the page is not saved. */
+ * copied, the engine wins, and the page is not saved. Nor is one for which there is no memory. */
 #include "load/archive_writer.h"
+#include "lib/account.h"
 #include "lib/threads.h"
 
 #include <pthread.h>
@@ -95,9 +96,9 @@ static void copy_next(Writer *w) {
         return;
     }
 
-    chore->content = reallocate(NULL, chore->entry.size, 1);
-    w->buffered += chore->entry.size;
-    if (memory_read_cell(chore->content, w->model, chore->cell)) {
+    chore->content = malloc(chore->entry.size);
+    if (chore->content) w->buffered += chore->entry.size;
+    if (chore->content && memory_read_cell(chore->content, w->model, chore->cell)) {
         queue_add(&w->to_write, chore);
     } else {
         end_chore(w, chore);
@@ -125,12 +126,33 @@ static void warn_once(Writer *w, const Error *error) {
     w->has_warned = true;
 }
 
+typedef struct {
+    const Folder *folder;
+    const Chore *chore;  // to write; or NULL, only to bring the folder within its limit
+    bool ok;
+    Error error;
+} Errand;
+
+static void run_errand(void *errand) {
+    Errand *e = errand;
+    if (e->chore) {
+        e->ok = folder_write(e->folder, &e->chore->entry, e->chore->content, &e->error);
+    } else {
+        e->ok = folder_trim(e->folder, &e->error);
+    }
+}
+
+static bool use_folder(Writer *w, const Chore *chore) {
+    Errand errand = {.folder = w->folder, .chore = chore};
+    attempt_alone(run_errand, &errand, &errand.error);
+    if (!errand.ok) warn_once(w, &errand.error);
+    return errand.ok;
+}
+
 static void write_next(Writer *w) {
     Chore *chore = queue_take(&w->to_write);
     pthread_mutex_unlock(&w->lock);
-    Error error;
-    bool ok = folder_write(w->folder, &chore->entry, chore->content, &error);
-    if (!ok) warn_once(w, &error);
+    bool ok = use_folder(w, chore);
     pthread_mutex_lock(&w->lock);
 
     if (!ok) w->counts.failures++;
@@ -147,8 +169,7 @@ static void *writer_thread(void *writer) {
     pthread_sigmask(SIG_BLOCK, &signals, NULL);
 
     // The limit may be lower than it was at the last start.
-    Error error;
-    if (!folder_trim(w->folder, &error)) warn_once(w, &error);
+    use_folder(w, NULL);
 
     pthread_mutex_lock(&w->lock);
     while (w->counts.pending || !w->is_closing) {
@@ -187,8 +208,9 @@ void writer_save(Writer *w, Cell cell, const Entry *entry, bool was_read) {
     Record *record = record_of(w, cell);
 
     // Behind a disk that hangs, chores for forgotten cells would pile up without end.
-    if (!record->chore && w->counts.pending < 2 * count_cells(w->model)) {
-        Chore *chore = allocate(1, sizeof *chore);
+    bool is_wanted = !record->chore && w->counts.pending < 2 * count_cells(w->model);
+    Chore *chore = is_wanted ? malloc(sizeof *chore) : NULL;
+    if (chore) {
         bool is_known = was_read || digests_are_equal(&record->key, &entry->key);
         *chore = (Chore){.cell = cell, .entry = *entry, .is_new = !is_known};
         *record = (Record){.key = entry->key, .chore = chore};
@@ -216,6 +238,8 @@ static void writer_free(Writer *w) {
     free(w);
 }
 
+static void release_writer(void *w) { writer_close(w); }
+
 Writer *writer_open(const Folder *folder, const Model *model, Error *error) {
     Writer *w = allocate(1, sizeof *w);
     w->folder = folder;
@@ -225,7 +249,10 @@ Writer *writer_open(const Folder *folder, const Model *model, Error *error) {
     pthread_cond_init(&w->has_work, NULL);
 
     int failure = thread_start(&w->thread, USUAL_STACK, writer_thread, w);
-    if (!failure) return w;
+    if (!failure) {
+        hold(w, release_writer);
+        return w;
+    }
     error_set(error, "cannot start its thread: %s", strerror(failure));
     writer_free(w);
     return NULL;
@@ -233,6 +260,7 @@ Writer *writer_open(const Folder *folder, const Model *model, Error *error) {
 
 void writer_close(Writer *w) {
     if (!w) return;
+    let_go(w);
     pthread_mutex_lock(&w->lock);
     w->is_closing = true;
     pthread_cond_signal(&w->has_work);

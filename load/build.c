@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/account.h"
 #include "load/int4.h"
 #include "load/loader.h"
 #include "load/memory.h"
@@ -45,6 +46,8 @@ static Backend *open_card(const Config *c, int card, Limits limits, const Option
     return b;
 }
 
+static void release_backend(void *b) { ((Backend *)b)->close(b); }
+
 static Model *start_stage(const Config *c, Placement place, int stage, const Options *o, Error *error) {
     const CpuKernels *kernels = NULL;
     Backend *b;
@@ -58,6 +61,7 @@ static Model *start_stage(const Config *c, Placement place, int stage, const Opt
         b = kernels ? kernels->open(o->threads) : NULL;
     }
     if (!b) return NULL;
+    hold(b, release_backend);
 
     Model *m = allocate(1, sizeof *m);
     m->backend = b;
@@ -105,6 +109,7 @@ Model *build_start(const Config *c, Placement place, const Options *o, Error *er
 void build_free(Model *m) {
     if (!m) return;
     build_free(m->previous);
+    let_go(m->backend);
     m->backend->close(m->backend);
     for (int i = 0; i < m->buffers.count; i++) free(m->buffers.items[i]);
     free(m->buffers.items);

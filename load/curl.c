@@ -21,6 +21,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/progress.h"
 
 #ifdef __APPLE__
@@ -56,14 +57,16 @@ static int spawn(pid_t *pid, const CurlRequest *request, int talk, int complaint
 
     posix_spawn_file_actions_t files;
     posix_spawn_file_actions_init(&files);
-    posix_spawn_file_actions_adddup2(&files, talk, STDIN_FILENO);
-    posix_spawn_file_actions_adddup2(&files, talk, STDOUT_FILENO);
-    posix_spawn_file_actions_adddup2(&files, complaints, STDERR_FILENO);
+    int fault = posix_spawn_file_actions_adddup2(&files, talk, STDIN_FILENO);
+    if (!fault) fault = posix_spawn_file_actions_adddup2(&files, talk, STDOUT_FILENO);
+    if (!fault) fault = posix_spawn_file_actions_adddup2(&files, complaints, STDERR_FILENO);
 
-    int fault = posix_spawnp(pid, arguments[0], &files, NULL, arguments, environ);
+    if (!fault) fault = posix_spawnp(pid, arguments[0], &files, NULL, arguments, environ);
     posix_spawn_file_actions_destroy(&files);
     return fault;
 }
+
+static void release_curl(void *curl) { curl_finish(curl); }
 
 bool curl_start(Curl *curl, const CurlRequest *request, Error *error) {
     int talk[2] = {-1, -1};
@@ -85,6 +88,7 @@ bool curl_start(Curl *curl, const CurlRequest *request, Error *error) {
 
     *curl = (Curl){
         .pid = pid, .output = talk[OURS], .complaints = complaints[OURS], .patience = request->patience};
+    hold(curl, release_curl);
     return true;
 }
 
@@ -140,6 +144,7 @@ static bool tells_of_no_way_there(const char *complaint) {
 }
 
 CurlEnd curl_finish(Curl *curl) {
+    let_go(curl);
     kill(curl->pid, SIGKILL);
     waitpid(curl->pid, NULL, 0);
 

@@ -12,6 +12,8 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
+#include "lib/account.h"
+
 // ---- 1. Names ---------------------------------------------------------------
 
 bool file_names_have(const FileNames *names, const char *name) {
@@ -50,14 +52,20 @@ Path disk_parent(const char *path) {
 
 static int by_name(const void *a, const void *b) { return strcmp(*(char *const *)a, *(char *const *)b); }
 
+static void release_listing(void *listing) { closedir(listing); }
+void disk_hold_listing(DIR *listing) { hold(listing, release_listing); }
+
 FileNames disk_list(const char *folder) {
     FileNames names = {0};
     DIR *listing = opendir(folder);
+    if (!listing && errno == ENOMEM) out_of_memory();
     if (!listing) return names;
+    disk_hold_listing(listing);
 
     for (const struct dirent *entry = readdir(listing); entry; entry = readdir(listing))
         if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, ".."))
             PUSH(&names, copy_string(entry->d_name));
+    let_go(listing);
     closedir(listing);
 
     if (names.count) qsort((void *)names.items, names.count, sizeof *names.items, by_name);

@@ -2,6 +2,8 @@
 #ifndef PONDER_DISK_H
 #define PONDER_DISK_H
 
+#include <dirent.h>
+
 #include "lib/base.h"
 
 #ifdef __cplusplus
@@ -24,6 +26,7 @@ int64_t disk_size(const char *path);      // or -1, if it is no regular file or 
 uint64_t disk_stamp(const char *path);    // a hash of its size and the time of its last change; or 0
 bool disk_is_link(const char *path);
 bool disk_is_same(const char *a, const char *b);  // two names of one file or folder
+void disk_hold_listing(DIR *listing);             // as `hold` in lib/account.h
 
 void disk_make_folders_above(const char *path, int mode);  // as far as it can
 bool disk_make_folders(const char *path, Error *error);    // as mkdir -p

@@ -28,6 +28,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/progress.h"
 #include "load/receipts.h"
 #include "load/repair.h"
@@ -239,14 +240,18 @@ static bool ask_about_model(HubHeaders *h, Download *d) {
                 remote_name().text, name);
 }
 
-// One process at a time writes to a folder. This gives a descriptor to close, or -1. The system frees the
-// lock however the process ends. A file system that has no locks goes without.
+// One process at a time writes to a folder. This gives a descriptor for close_file, or -1. The system frees
+// the lock however the process ends. A file system that has no locks goes without.
 static int lock_folder(const Download *d) {
     if (!disk_make_folders(d->folder.text, d->error)) return -1;
     int folder = open(d->folder.text, O_RDONLY | O_CLOEXEC);
     if (folder < 0) {
         disk_cannot_write(d->folder.text, d->error);
-    } else if (flock(folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        return -1;
+    }
+
+    hold_file(folder);
+    if (flock(folder, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
         fprintf(stderr, "Waiting for another process that is downloading %s\n", d->model);
         while (flock(folder, LOCK_EX) != 0 && errno == EINTR) continue;
     }
@@ -267,7 +272,7 @@ bool download_model(Download *d) {
     int lock = lock_folder(d);
     if (lock < 0) return false;
     bool ok = repair_and_fill(d, h.commit);
-    close(lock);
+    close_file(lock);
     return ok;
 }
 
@@ -302,7 +307,7 @@ bool download_mend(Download *d) {
     if (lock < 0) return false;
     bool ok = repair_checkpoint(d);
     if (ok) ok = folder_exists(d->incomplete.text) ? fill_folder(d, "") : fetch_extras(*d);
-    close(lock);
+    close_file(lock);
     return ok;
 }
 
@@ -363,6 +368,6 @@ bool download_gguf(Download *d, const char *name, const char *note) {
     bool ok = fetch_gguf(d, name, &shards);
     if (ok && note) ok = disk_write_text(note, name, d->error);
     file_names_free(&shards);
-    close(lock);
+    close_file(lock);
     return ok;
 }

@@ -29,6 +29,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include "lib/account.h"
 #include "lib/watch.h"
 
 enum { HEADER_BYTES = 24, MAX_KEYS = 4096, MAX_TENSORS = 1 << 16, MAX_SHORT_ARRAY = 1024 };
@@ -368,13 +369,15 @@ const GgufTensor *gguf_tensor(const Gguf *g, const char *format, ...) {
 static bool map_file(Gguf *g, bool is_whole, Error *error) {
     int file = open(g->path.text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);  // opening a named pipe must not wait
     if (file < 0) return fail(error, "cannot open it: %s", strerror(errno));
+    hold_file(file);
 
     struct stat status;
     bool fit = fstat(file, &status) == 0 && S_ISREG(status.st_mode) && status.st_size >= HEADER_BYTES;
     void *data = fit ? mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0) : MAP_FAILED;
     int fault = errno;
+    if (data != MAP_FAILED) hold_mapping(data, status.st_size);
     if (data != MAP_FAILED && is_whole) watch_file(file, g->path.text);  // a part will grow
-    close(file);
+    close_file(file);
 
     if (!fit) return fail(error, "it is cut short, or no regular file");
     if (data == MAP_FAILED) return fail(error, "cannot map it: %s", strerror(fault));
@@ -458,6 +461,7 @@ bool gguf_read_tensors(Gguf *g, Error *error) {
 void *gguf_allocate(Gguf *g, size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED) return NULL;
+    hold_mapping(memory, bytes);
     PUSH(&g->mappings, (Slice){.data = memory, .length = bytes});
     return memory;
 }
@@ -465,7 +469,7 @@ void *gguf_allocate(Gguf *g, size_t bytes) {
 void gguf_close(Gguf *g) {
     if (!g) return;
     for (int i = 0; i < g->mappings.count; i++)
-        munmap((void *)g->mappings.items[i].data, g->mappings.items[i].length);
+        close_mapping(g->mappings.items[i].data, g->mappings.items[i].length);
     for (int i = 0; i < g->owned.count; i++) free(g->owned.items[i]);
     free(g->mappings.items);
     free((void *)g->owned.items);

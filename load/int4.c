@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "lib/account.h"
 #include "lib/threads.h"
 #include "load/build.h"
 #include "load/memory.h"
@@ -153,6 +154,7 @@ static bool reserve_result(Int4 *q, Error *error) {
     if (bytes == MAP_FAILED)
         return fail(error, "the weights need %.2f GiB as int4, and %.2f GiB is free. Try a smaller model",
                     (double)q->size / GIB, (double)available / GIB);
+    hold_mapping(bytes, q->size);
     q->bytes = bytes;
     return true;
 }

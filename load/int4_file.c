@@ -23,6 +23,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/checksum.h"
 #include "lib/tables.h"
 #include "lib/watch.h"
@@ -96,7 +97,8 @@ Int4File int4_file_places(const char *model) {
     Int4File f = {0};
     const bool is_gguf = !folder_exists(model);
     char *folder = realpath(is_gguf ? disk_path("%s.", disk_parent(model).text).text : model, NULL);
-    if (!folder) return f;
+    if (!folder && errno != ENOMEM) return f;
+    folder = adopt(folder);
     const Path stem = path_join(folder, is_gguf ? base_name(model) : "model");
 
     // Hugging Face's cache is for its own tools to write in.
@@ -141,6 +143,7 @@ static const char *map_saved(Int4 *q, int file, uint64_t source) {
         return "damaged";
     }
     release_pages(bytes, q->size);
+    hold_mapping(bytes, q->size);
     q->bytes = bytes;
     return NULL;
 }
@@ -150,9 +153,10 @@ bool int4_file_read(Int4 *q, const Int4File *f) {
     for (size_t i = 0; i < COUNT(f->places); i++) {
         int file = open(f->places[i].text, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
         if (file < 0) continue;
+        hold_file(file);
         faults[i] = map_saved(q, file, f->source);
         if (!faults[i]) watch_file(file, f->places[i].text);
-        close(file);
+        close_file(file);
         if (!faults[i]) return true;
     }
 

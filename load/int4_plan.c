@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "lib/account.h"
 #include "load/int4.h"
 
 // ---- 1. Listing the matrices ------------------------------------------------
@@ -287,6 +288,7 @@ Int4 *int4_outline(const Config *c, bool with_mtp, double most_bytes) {
         int4_close(q);
         return NULL;
     }
+    hold_mapping(zeros, q->size);
     q->bytes = zeros;
     int4_make_tensors(q);
     return q;
@@ -295,7 +297,7 @@ Int4 *int4_outline(const Config *c, bool with_mtp, double most_bytes) {
 void int4_close(Int4 *q) {
     if (!q) return;
     tensors_close(q->tensors);
-    if (q->bytes) munmap(q->bytes, q->size);
+    if (q->bytes) close_mapping(q->bytes, q->size);
     for (int i = 0; i < q->sets.count; i++) free(q->sets.items[i].squares);
     free(q->sets.items);
     free(q->matrices.items);

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/account.h"
 #include "lib/tables.h"
 #include "load/formats.h"
 
@@ -33,6 +34,7 @@ void *loader_on_host(Loader *l, size_t bytes) {
     if (!is_loading(l)) return NULL;
     void *buffer = aligned_alloc(64, CEIL_DIV(bytes + 1, 64) * 64);
     if (buffer) {
+        adopt(buffer);
         PUSH(&l->model->buffers, buffer);
     } else {
         loader_fault(l, "out of memory: could not get %zu bytes for the weights", bytes);

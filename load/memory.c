@@ -8,6 +8,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/threads.h"
+
 static int all_layers(const Model *m) { return m->n_layers + (m->has_drafter ? 1 : 0); }
 
 double memory_left(Backend *b, const Options *o) {
@@ -153,6 +155,9 @@ static bool plan_cache(ModelInfo *info, const Options *o, double room, Error *er
     // A GPU's cache takes all the room. A CPU's is content with one full context or 4 GiB of pages, and two
     // states for each sequence.
     double bytes = info->is_gpu ? room : fmin(room, fmax(4 * GIB, one_context) + all_slots);
+
+    // Under `ulimit -v` even untouched pages count, and the requests and their threads need addresses too.
+    if (!info->is_gpu) bytes = fmin(bytes, (double)address_space_left() / 2);
     if (o->cache_bytes) bytes = (double)o->cache_bytes;
     if (bytes > room)
         return fail(error, "--kv-cache-memory-bytes asks for %.2f GiB, and %.2f GiB is free", bytes / GIB,
@@ -268,61 +273,50 @@ bool memory_for_cache(Model *last, const Options *o, Error *error) {
 
 // ---- 3. Copies --------------------------------------------------------------
 
-typedef struct {  // a stretch of one device's memory
-    Backend *backend;
-    char *data;
-    size_t bytes;
-} Stretch;
+typedef struct {  // of one cell, part by part
+    Cell cell;
+    bool to_host;
+    char *host;  // where the next part is, or goes
+    bool ok;
+} Copy;
 
-typedef ARRAY(Stretch) Stretches;
-
-static void add_stretch(Stretches *out, const Model *stage, void *array, size_t bytes, Cell cell) {
-    if (bytes) PUSH(out, (Stretch){stage->backend, (char *)array + cell.number * bytes, bytes});
+static void copy_part(Copy *copy, const Model *stage, void *array, size_t bytes) {
+    if (!bytes || !copy->ok) return;
+    Backend *b = stage->backend;
+    char *part = (char *)array + copy->cell.number * bytes;
+    if (copy->to_host) {
+        copy->ok = b->read(b, copy->host, part, bytes);
+    } else {
+        b->write(b, part, copy->host, bytes);
+    }
+    copy->host += bytes;
 }
 
-// Lists a cell's parts in the order of the layers, however those are shared among cards.
-static void find_cell(Stretches *out, const Model *stage, Cell cell) {
-    if (stage->previous) find_cell(out, stage->previous, cell);
+// Takes a cell's parts in the order of the layers, however those are shared among cards.
+static void copy_cell(Copy *copy, const Model *stage) {
+    if (stage->previous) copy_cell(copy, stage->previous);
     for (int i = 0; i < all_layers(stage); i++) {
         const Layer *w = &stage->layers[i];
-        if (w->recurrent != cell.is_slot) continue;
+        if (w->recurrent != copy->cell.is_slot) continue;
         if (w->recurrent) {
-            add_stretch(out, stage, w->delta_net.conv_history, history_bytes(&w->delta_net), cell);
-            add_stretch(out, stage, w->delta_net.states, state_bytes(&w->delta_net), cell);
+            copy_part(copy, stage, w->delta_net.conv_history, history_bytes(&w->delta_net));
+            copy_part(copy, stage, w->delta_net.states, state_bytes(&w->delta_net));
         } else if (w->compressed) {
-            add_stretch(out, stage, w->latent.cache, latent_bytes(&w->latent), cell);
-            add_stretch(out, stage, w->latent.indexer.keys, index_bytes(&w->latent.indexer), cell);
+            copy_part(copy, stage, w->latent.cache, latent_bytes(&w->latent));
+            copy_part(copy, stage, w->latent.indexer.keys, index_bytes(&w->latent.indexer));
         } else {
-            add_stretch(out, stage, w->attention.keys, key_bytes(&w->attention), cell);
-            add_stretch(out, stage, w->attention.values, key_bytes(&w->attention), cell);
+            copy_part(copy, stage, w->attention.keys, key_bytes(&w->attention));
+            copy_part(copy, stage, w->attention.values, key_bytes(&w->attention));
         }
     }
 }
 
 bool memory_read_cell(void *host, const Model *last, Cell cell) {
-    Stretches parts = {0};
-    find_cell(&parts, last, cell);
-
-    bool ok = true;
-    char *next = host;
-    for (int i = 0; i < parts.count && ok; i++) {
-        const Stretch *part = &parts.items[i];
-        ok = part->backend->read(part->backend, next, part->data, part->bytes);
-        next += part->bytes;
-    }
-    free(parts.items);
-    return ok;
+    Copy copy = {.cell = cell, .to_host = true, .host = host, .ok = true};
+    copy_cell(&copy, last);
+    return copy.ok;
 }
 
 void memory_write_cell(const Model *last, Cell cell, const void *host) {
-    Stretches parts = {0};
-    find_cell(&parts, last, cell);
-
-    const char *next = host;
-    for (int i = 0; i < parts.count; i++) {
-        const Stretch *part = &parts.items[i];
-        part->backend->write(part->backend, part->data, next, part->bytes);
-        next += part->bytes;
-    }
-    free(parts.items);
+    copy_cell(&(Copy){.cell = cell, .host = (char *)host, .ok = true}, last);
 }

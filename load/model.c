@@ -2,6 +2,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "lib/account.h"
 #include "load/archive.h"
 #include "load/build.h"
 #include "load/int4.h"
@@ -201,6 +202,26 @@ Shape model_shape(const Model *m) {
                    .n_layers = m->info.n_layers,
                    .hidden_size = m->info.hidden_size,
                    .max_context = m->info.limits.max_context};
+}
+
+typedef struct {
+    Pass *pass;
+    Summary *out;
+    Model *model;
+    const Batch *batch;
+    Error *error;
+    bool ok;
+} PassCall;
+
+static void call_pass(void *context) {
+    PassCall *call = context;
+    call->ok = call->pass(call->out, call->model, call->batch, call->error);
+}
+
+PassEnd model_attempt(Pass *pass, Summary *out, Model *m, const Batch *batch, Error *error) {
+    PassCall call = {.pass = pass, .out = out, .model = m, .batch = batch, .error = error};
+    if (!attempt_alone(call_pass, &call, error)) return PASS_CUT_SHORT;
+    return call.ok ? PASS_DONE : PASS_FAILED;
 }
 
 void model_close(Model *m) {

@@ -10,6 +10,7 @@
 
 #include <stdlib.h>
 
+#include "lib/account.h"
 #include "lib/threads.h"
 
 // ---- 1. Small operations ---------------------------------------------------
@@ -381,6 +382,7 @@ static void plain_memory(Backend *b, size_t *available, size_t *total) {
 static void *plain_allocate(Backend *b, size_t bytes) {
     char *block = calloc(bytes / 64 + 2, 64);  // with room to align it
     if (!block) return NULL;
+    adopt(block);
     PUSH(&((Plain *)b)->blocks, block);
     return block + (64 - (uintptr_t)block % 64);
 }

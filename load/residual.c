@@ -1,6 +1,8 @@
 /* residual.c: what experiments do to the residual stream between the layers: --steer, and Hooks.residual. */
 #include "load/residual.h"
 
+#include "lib/account.h"
+
 // x += vector, in each row. A row of ones has a norm of 1, so every backend has this operation already.
 static void steer(const Model *m, const float *vector) {
     m->backend->add_norm(m->backend, m->state.x, m->ones, &(Norm){.weight = vector});
@@ -17,7 +19,9 @@ static void show_span(const Model *m, const Span *span, Owner owner, int depth) 
                        .token = token->id,
                        .width = x.width,
                        .x = (float *)x.data + (size_t)t * x.width};
+        Attempt *paused = attempt_pause();
         owner.hooks->residual(owner.hooks->context, &at);
+        attempt_resume(paused);
     }
 }
 

@@ -24,6 +24,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/json.h"
 #include "lib/watch.h"
 #include "load/files.h"
@@ -106,6 +107,7 @@ static bool narrow_to_f32(Tensors *c, Tensor *t, Error *error) {
     size_t room = (t->count + 1) * sizeof(float);
     float *values = mmap(NULL, room, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     if (values == MAP_FAILED) return fail(error, "out of memory: cannot make a float32 copy of %s", t->name);
+    hold_mapping(values, room);
     PUSH(&c->narrowed, (Slice){.data = (char *)values, .length = room});
 
     for (size_t i = 0; i < t->count; i++) {
@@ -197,6 +199,7 @@ static bool map_file(Slice *out, int file, const char *path, Error *error) {
 
     void *data = mmap(NULL, status.st_size, PROT_READ, MAP_PRIVATE, file, 0);
     if (data == MAP_FAILED) return fail(error, "cannot map %s: %s", path, strerror(errno));
+    hold_mapping(data, status.st_size);
     *out = (Slice){.data = data, .length = status.st_size};
     return true;
 }
@@ -207,10 +210,11 @@ static bool open_file(Tensors *c, const char *folder, const char *name, Error *e
     if (file < 0) return fail(error, "cannot open %s: %s", path.text, strerror(errno));
 
     // The mapping outlives the descriptor.
+    hold_file(file);
     Slice whole;
     bool mapped = map_file(&whole, file, path.text, error);
     if (mapped && !c->is_read_once) watch_file(file, path.text);
-    close(file);
+    close_file(file);
     if (!mapped) return false;
     PUSH(&c->files, whole);
 
@@ -358,10 +362,10 @@ void release_pages(const void *data, size_t bytes) {
 
 void tensors_close(Tensors *c) {
     if (!c) return;
-    for (int i = 0; i < c->files.count; i++) munmap((void *)c->files.items[i].data, c->files.items[i].length);
+    for (int i = 0; i < c->files.count; i++) close_mapping(c->files.items[i].data, c->files.items[i].length);
     for (int i = 0; i < c->tensors.count; i++) free(c->tensors.items[i].name);
     for (int i = 0; i < c->narrowed.count; i++)
-        munmap((void *)c->narrowed.items[i].data, c->narrowed.items[i].length);
+        close_mapping(c->narrowed.items[i].data, c->narrowed.items[i].length);
     free(c->narrowed.items);
     free(c->files.items);
     free(c->tensors.items);

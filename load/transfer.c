@@ -13,6 +13,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/progress.h"
 #include "load/gguf.h"
 #include "load/receipts.h"
@@ -269,9 +270,10 @@ TransferEnd transfer_file(const Download *d, const char *name, const HubHeaders 
         return TRANSFER_FAILED;
     }
 
+    hold_file(t.file);
     TransferEnd end = take_up_part(&t) ? try_until_right(&t) : TRANSFER_FAILED;
     if (end == TRANSFER_DONE && !give_final_name(&t)) end = TRANSFER_FAILED;
-    close(t.file);
+    close_file(t.file);
 
     // A whole file leaves one line behind, and an empty part nothing.
     if (end == TRANSFER_DONE) fprintf(stderr, "%s\n", describe_progress(&t).text);

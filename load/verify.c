@@ -15,6 +15,7 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "lib/account.h"
 #include "lib/progress.h"
 #include "load/files.h"
 #include "load/gguf.h"
@@ -109,8 +110,9 @@ Form verify_form(const char *path, const char *name) {
     Glance g = {.file = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC), .size = disk_size(path)};
     if (g.file < 0) return WELL_FORMED;
 
+    hold_file(g.file);
     Form form = form_of(&g, name);
-    close(g.file);
+    close_file(g.file);
     return form;
 }
 

@@ -46,6 +46,12 @@ def find_faults(objects: Path, library: Path) -> Iterator[str]:
     except graphlib.CycleError as error:
         yield "these files call each other in a circle: " + " -> ".join(reversed(error.args[1]))
 
+    for path in objects.glob("**/*.o"):
+        source = path.relative_to(objects).with_suffix(".c")
+        is_product = source.parts[0] not in ("tests", "examples", "test_all.c") and str(source) != "lib/account.c"
+        if is_product and "free" in symbols(path, "--undefined-only"):
+            yield f"{source} calls the C library's free, which tells no account. Include lib/base.h"
+
     for path in (ROOT / "lib").iterdir():
         for included in re.findall(r'#include "(.*)"', path.read_text()):
             if not (ROOT / "lib" / included.removeprefix("lib/")).exists():

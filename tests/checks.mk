@@ -100,7 +100,8 @@ bench-thinking: ponder
 	$(PYTHON) tests/bench_thinking.py "$$(./ponder pull '$(or $(MODEL),$(THINKING_MODEL))')" \
 	    --plot build/thinking.svg $(FLAGS)
 
-build/bench-replay: $(addprefix build/release/,tests/bench_replay.o lib/lookup.o lib/widths.o lib/tables.o lib/base.o)
+build/bench-replay: $(addprefix build/release/,tests/bench_replay.o lib/lookup.o lib/widths.o lib/tables.o lib/base.o \
+                                               lib/account.o)
 	$(CC) $(LDFLAGS) -o $@ $^ $(LIBS)
 
 bench-replay: build/bench-replay

@@ -6,7 +6,7 @@
 .PHONY: test-kernels bench
 
 KERNEL_SOURCES := run.c load/plain.c load/residual.c load/formats.c load/simd_sets.c lib/base.c lib/packed.c lib/threads.c \
-                  tests/test_kernels.c tests/runner.c
+                  lib/account.c tests/test_kernels.c tests/runner.c
 KERNEL_HEADERS := core.h ponder.h load/formats.h load/model.h load/plain.h $(wildcard lib/*.h) tests/test.h
 LINK_KERNELS    = $(COMPILE) -O2 -Werror -o $@ $(filter %.c %.o,$^) -lm
 

@@ -68,6 +68,7 @@ class Options(Structure):
         prefix_cache_dir=c_char_p,
         prefix_cache_dir_bytes=c_int64,
         exact_inputs=c_bool,
+        request_memory_bytes=c_int64,
     )
 
 

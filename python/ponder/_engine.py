@@ -141,6 +141,7 @@ class Engine:
         enable_prefix_caching: bool = True,
         prefix_cache_dir: Path | None = None,
         prefix_cache_dir_bytes: int | None = None,
+        request_memory_bytes: int | None = None,
         chat_template: Path | None = None,
         steer: Path | tuple[Path, float] | None = None,
         hf_overrides: Json | None = None,
@@ -176,6 +177,7 @@ class Engine:
             steer=c_string("steer", steer),
             prefix_cache_dir=c_string("prefix_cache_dir", prefix_cache_dir),
             prefix_cache_dir_bytes=count("prefix_cache_dir_bytes", prefix_cache_dir_bytes, 1, 10**15),
+            request_memory_bytes=count("request_memory_bytes", request_memory_bytes, 2**20, 10**15),
         )
         self._session: Handle | None = None
         self._tracing = threading.Lock()
@@ -278,6 +280,8 @@ class Engine:
         """The text of these ids, special tokens included."""
         array = self._c_ids(ids)
         span: _c.Slice = self._use_tokenizer(lambda t: _c.tokenizer_decode(t, array, len(array)))
+        if not span.data:
+            raise MemoryError
         try:
             return span.text()
         finally:

@@ -69,7 +69,7 @@ static void check_reply(Exchange *x, ErrorWriter *write_error) {
     if (x->problem.status) {
         EXPECT(*x->problem.error.message);
         text_truncate(&x->out, 0);
-        write_error(&x->out, &x->problem, is_stream);
+        write_error(x, is_stream);
     }
 
     take_events(x, true);
@@ -78,6 +78,17 @@ static void check_reply(Exchange *x, ErrorWriter *write_error) {
     } else if (!x->abandoned) {
         EXPECT(is_json(text_slice(&heard)));
     }
+}
+
+// As in the server, a handler works within an account, which the engine's thread shares.
+typedef struct {
+    Handler *handler;
+    Exchange *x;
+} HandlerCall;
+
+static void call_handler(void *context) {
+    const HandlerCall *call = context;
+    call->handler(call->x);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -95,7 +106,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (cJSON_IsObject(x.body)) {
         patience = 64;
         text_truncate(&heard, 0);
-        routes[route].handler(&x);
+        EXPECT(attempt_alone(call_handler, &(HandlerCall){routes[route].handler, &x}, &(Error){0}));
         check_reply(&x, routes[route].write_error);
     }
     cJSON_Delete(x.body);
