@@ -46,7 +46,7 @@ test-all: test
 
 test-rest:
 	@scripts/setup.sh heavy
-	@$(MAKE) -s -k -j$(JOBS) -O test-threads test-cuda test-ptx test-memory test-kernels test-fuzz
+	@$(MAKE) -s -k -j$(JOBS) -O test-threads test-cuda test-ptx test-memory test-shortage test-kernels test-fuzz
 	@$(MAKE) -s test-slow
 
 # The server's tests again, on builds that end it at a data race, a bad access or a leak.
