@@ -10,11 +10,13 @@
  *   4. The scheduler        who is in a step: continuous batching, admission, preemption, chunked prefill
  *   5. A step               run the batch, draw the tokens, report them
  *
- * Those five are a whole engine. The last three can be skipped, and so can every call to them:
+ * Those five are a whole engine. The others can be skipped, and so can every call to them:
  *
  *   6. Recurrent states     what a hybrid model needs besides keys and values
  *   7. Speculative decoding guess ahead, so that one step can yield several tokens
  *   8. Prefixes on disk     a prefix cache that outlives the process
+ *   9. Constrained decoding a grammar's mask on each draw
+ *  10. Taking turns         fairness, when some requests hold many sequences
  *
  * api/library.c starts the thread and checks each request. All locks are in api/mailbox.c. */
 #include <assert.h>
@@ -47,7 +49,7 @@ typedef struct {  // guesses at a sequence's next tokens (section 7)
 
 typedef enum { NOT_WATCHING, FITS_SO_FAR, HAS_STRAYED } Watch;  // of the grammar, over a call in a thought
 
-typedef struct {          // what the scheduler knows of a whole request (section 4)
+typedef struct {          // what the scheduler knows of a whole request (section 10)
     int n_running;        // of its sequences
     int64_t ticket;       // its place in line: the lowest has waited longest
     double mask_seconds;  // spent on its masks in this step
@@ -73,7 +75,7 @@ struct Sequence {
     bool has_run, finished;
 
     Sampler sampler;
-    void *constraint;  // its place in the request's grammar, or NULL
+    void *constraint;  // its place in the request's grammar (section 9), or NULL
     int frame;         // a token that may come next though the grammar knows nothing of it, or NONE
     Watch watch;
     uint64_t *mask;  // for its next draw, if that was made before the step; else NULL
@@ -155,6 +157,7 @@ struct EngineCore {
 };
 
 static int pending(const Sequence *s) { return s->tokens.count - s->n_computed; }
+static Share *share_of(const Sequence *s) { return &s->job->sequences[0].share; }
 
 // A request's hook into the residual stream must see each of its tokens once, and may change their keys and
 // values. So such a sequence shares no pages and gets no drafts.
@@ -184,6 +187,21 @@ static bool accept_draft(EngineCore *e, Chunk *chunk, int drawn);
 
 // The call to section 8. Without --prefix-cache-dir it does nothing, nor does any to an archive or a trail.
 static void restore_prefix(EngineCore *e, Sequence *s);
+
+// The calls to section 9. Without a grammar or min_tokens there is no mask.
+static const uint64_t *make_mask(EngineCore *e, const Sequence *s);
+static void follow_grammar(const EngineCore *e, Sequence *s, int id, Pushed pushed, bool is_forced);
+
+// The calls to section 10. If each request is one sequence, the oldest is admitted and the newest preempted,
+// and none may preempt another to get in.
+static void take_ticket(EngineCore *e, Share *share);
+static Sequence *next_to_admit(const EngineCore *e);
+static bool is_older_running(const EngineCore *e, const Sequence *s);
+static int next_to_preempt(const EngineCore *e);
+static bool may_preempt(const EngineCore *e, const Sequence *s);
+static bool could_fit(const EngineCore *e, const Sequence *s);
+static int64_t weighted_length(const Sequence *s);
+static bool prepare_mask(EngineCore *e, Sequence *s);
 
 // ---- 2. The paged KV cache --------------------------------------------------
 // Attention needs the key and the value of every earlier token, so they are kept: the KV cache. Nobody knows
@@ -272,7 +290,7 @@ static bool reserve_pages(EngineCore *e, Sequence *s, int n_tokens, int spare) {
 
 // Gives up all that a sequence has in the cache. Its tokens stay, so it could be computed again.
 static void release_cache(EngineCore *e, Sequence *s) {
-    trail_leave(s->trail, s->page_table.items);
+    trail_leave(s->trail, s->page_table.items);  // section 8
 
     // The last page goes first, to be evicted first: it is of no use without those before it.
     for (int i = s->page_table.count - 1; i >= 0; i--) allocator_release(&e->pages, s->page_table.items[i]);
@@ -336,7 +354,7 @@ static void evict_page(EngineCore *e, int page) {
     *link = label->next;
     e->pages.leases[page].cached = false;
     drop_snapshot(e, page);
-    archive_forget_page(e->info.archive, page);
+    archive_forget_page(e->info.archive, page);  // section 8
 }
 
 // The parent of a sequence's first unpublished page. For its very first that is the request's salt, with a
@@ -428,20 +446,9 @@ static void reuse_prefix(EngineCore *e, Sequence *s) {
 // Replies grow, so the pages may run out. If A needs one and none is free, C is preempted: it gives up its
 // pages and goes to the front of the queue. Once admitted again it runs its tokens so far as a prompt, less
 // what is still in the prefix cache. Its reader notices only a pause.
-//
-// One request may hold a thousand sequences, so it is requests that take turns. A free place goes to the
-// request with the fewest running. One that has none need not wait for a place: it takes one from the request
-// with the most. With four places, when A has many prompts:
-//
-//    A A A A   B arrives   A A A B   C arrives   A A B C   B ends   A A C A
 
 enum { RETRY_STEPS = 8 };   // before a sequence that found no room looks again
 enum { MAX_SKIPPED = 64 };  // how many that do not fit may be overtaken in one step
-
-static Share *share_of(const Sequence *s) { return &s->job->sequences[0].share; }
-
-// A request goes to the back of the line when it arrives, and whenever one of its sequences ends.
-static void take_ticket(EngineCore *e, Share *share) { share->ticket = e->n_tickets++; }
 
 static Sequence *take_out(Sequences *list, int i) {
     Sequence *s = list->items[i];
@@ -498,16 +505,6 @@ static void start_sequence(EngineCore *e, void *sequence) {
     if (is_shareable(e, s)) s->trail = trail_open(e->info.archive, r, &s->tokens, e->snapshot_slots);
 }
 
-// The newest sequence of the request that has the most running. The newest has the least work to lose.
-static int next_to_preempt(const EngineCore *e) {
-    int best = 0;
-    for (int i = 1; i < e->running.count; i++) {
-        int most = share_of(e->running.items[best])->n_running;
-        if (share_of(e->running.items[i])->n_running >= most) best = i;
-    }
-    return best;
-}
-
 static void preempt(EngineCore *e) {
     Sequence *s = take_out(&e->running, next_to_preempt(e));
     share_of(s)->n_running--;
@@ -523,36 +520,6 @@ static void preempt(EngineCore *e) {
 
 static bool has_free_place(const EngineCore *e) {
     return e->running.count < MIN(e->info.limits.max_spans, most_states(e));
-}
-
-// A request with nothing running may take the place, and the pages, of one that has several.
-static bool may_preempt(const EngineCore *e, const Sequence *s) {
-    if (share_of(s)->n_running || !e->running.count) return false;
-    return share_of(e->running.items[next_to_preempt(e)])->n_running > 1;
-}
-
-static bool is_oldest_of_its_request(const EngineCore *e, int i) {
-    for (int before = 0; before < i; before++)
-        if (e->running.items[before]->job == e->running.items[i]->job) return false;
-    return true;
-}
-
-// Would it fit, if each request were left with its oldest sequence? If not, to preempt would gain nothing.
-static bool could_fit(const EngineCore *e, const Sequence *s) {
-    int missing = CEIL_DIV(s->tokens.count, PAGE_TOKENS) - s->page_table.count;
-    int n_left = e->pages.n_free - missing;
-
-    // One that stays needs a page to spare. One that goes frees the pages that it shares with nobody.
-    for (int i = 0; i < e->running.count; i++) {
-        const Sequence *other = e->running.items[i];
-        if (is_oldest_of_its_request(e, i)) {
-            n_left--;
-            continue;
-        }
-        for (int p = 0; p < other->page_table.count; p++)
-            if (e->pages.leases[other->page_table.items[p]].refs == 1) n_left++;
-    }
-    return n_left >= 0;
 }
 
 // Its whole prompt must fit, with a page to spare for each running sequence. Or it would soon be preempted.
@@ -572,34 +539,6 @@ static bool try_to_admit(EngineCore *e, Sequence *s) {
         preempt(e);
     }
     return true;
-}
-
-// The other choices of a prompt let the first compute it, and then find it in the prefix cache.
-static bool awaits_first_choice(const Sequence *s) {
-    const Sequence *first = s->first_choice;
-    return first != s && !first->usage.completion && !first->finished;
-}
-
-static bool goes_before(const Share *a, const Share *b) {
-    if (a->n_running != b->n_running) return a->n_running < b->n_running;
-    return a->ticket < b->ticket;
-}
-
-// The waiting sequence whose turn it is, or NULL.
-static Sequence *next_to_admit(const EngineCore *e) {
-    Sequence *best = NULL;
-    for (int i = 0; i < e->waiting.count; i++) {
-        Sequence *s = e->waiting.items[i];
-        if (s->skip_step == e->n_steps || awaits_first_choice(s)) continue;
-        if (!best || goes_before(share_of(s), share_of(best))) best = s;
-    }
-    return best;
-}
-
-static bool is_older_running(const EngineCore *e, const Sequence *s) {
-    for (int i = 0; i < e->running.count; i++)
-        if (share_of(e->running.items[i])->ticket < share_of(s)->ticket) return true;
-    return false;
 }
 
 static void move_to_running(EngineCore *e, Sequence *s) {
@@ -698,9 +637,6 @@ static void add_chunk(EngineCore *e, Sequence *s, int count, int n_drafts) {
     b->n_spans++;
 }
 
-// A prompt counts as longer, the more sequences its request has running.
-static int64_t weighted_length(const Sequence *s) { return (int64_t)pending(s) * share_of(s)->n_running; }
-
 // Steps alternate between the oldest prompt first and the shortest first. So a short prompt need not wait for
 // a long one to end, and a long one is never starved.
 static Sequence *next_prefill(const EngineCore *e) {
@@ -709,7 +645,7 @@ static Sequence *next_prefill(const EngineCore *e) {
     for (int i = 0; i < e->running.count; i++) {
         Sequence *s = e->running.items[i];
         if (s->last_step == e->n_steps || pending(s) == 1) continue;  // it has had its turn in this step
-        if (trail_is_reading(s->trail)) continue;
+        if (trail_is_reading(s->trail)) continue;                     // section 8
         if (!best || (shortest_first && weighted_length(s) < weighted_length(best))) best = s;
     }
     return best;
@@ -722,27 +658,6 @@ static int prefill_budget(const EngineCore *e) {
     int affordable = (int)fmin(seconds / e->seconds_per_token, e->info.limits.max_tokens);
     int at_least = MAX(e->batch.n_tokens, 16);  // however slow the machine, prompts get their share
     return MAX(affordable, at_least);
-}
-
-static const uint64_t *make_mask(EngineCore *e, const Sequence *s);  // section 5
-
-static void keep_mask(EngineCore *e, void *sequence) {
-    Sequence *s = sequence;
-    s->mask = duplicate(make_mask(e, s), CEIL_DIV(e->info.vocab_size, 64) * sizeof *s->mask);
-}
-
-// A grammar's mask can take milliseconds, and the whole step waits for it. So in company a request has only
-// so much time for masks. False if that is spent: the sequence then sits this step out.
-static bool prepare_mask(EngineCore *e, Sequence *s) {
-    Share *share = share_of(s);
-    bool is_alone = share->n_running == e->running.count;
-    if (!s->constraint || s->mask || is_alone) return true;
-    if (share->mask_seconds > e->most_mask_seconds) return false;
-
-    double start = clock_seconds();
-    bool is_made = job_attempt(s->job, keep_mask, e, s);
-    share->mask_seconds += clock_seconds() - start;
-    return is_made;
 }
 
 static void build_batch(EngineCore *e) {
@@ -778,87 +693,7 @@ static void build_batch(EngineCore *e) {
 
 // ---- 5. A step --------------------------------------------------------------
 // engine_core_step, near the end of this section, is the whole loop. Before it comes what happens to one row
-// of logits: a mask, a draw (sample.c), and the token's way to its reader (stream.c).
-
-static bool is_allowed(const uint64_t *mask, int id) { return mask[id / 64] >> id % 64 & 1; }
-
-static void set_allowed(uint64_t *mask, int id, bool allowed) {
-    uint64_t bit = 1ull << id % 64;
-    mask[id / 64] = allowed ? mask[id / 64] | bit : mask[id / 64] & ~bit;
-}
-
-// Constrained decoding: the answer must follow a grammar, though a thought may come before it.
-static void mask_by_grammar(uint64_t *mask, const EngineCore *e, const Sequence *s) {
-    const Constraint *grammar = &s->job->request.constraint;
-    const Markers *m = e->markers;
-    Phase phase = stream_phase(s->stream);
-    bool has_headers = syntax_has_headers(m->syntax);  // the grammar has those too, a thought's among them
-
-    if (phase != THINKING) {
-        // The model may have more ids than the tokenizer, and the grammar has no bits for those.
-        int n_known = MIN(tokenizer_size(m->tokenizer), e->info.vocab_size);
-        memset(mask, 0, CEIL_DIV(e->info.vocab_size, 64) * sizeof *mask);
-        memcpy(mask, grammar->allowed(s->constraint), CEIL_DIV(n_known, 64) * sizeof *mask);
-        for (int id = n_known; id % 64; id++) set_allowed(mask, id, false);
-        if (phase == UNDECIDED && m->think_open >= 0 && !has_headers) set_allowed(mask, m->think_open, true);
-        if (s->frame != NONE) set_allowed(mask, s->frame, true);
-    } else if (m->ids[CHANNEL_MARKER] >= 0) {
-        set_allowed(mask, m->ids[CHANNEL_MARKER], false);  // it would begin a header in its middle
-    }
-
-    bool thought_calls = s->watch == FITS_SO_FAR && stream_held_call(s->stream) == WHOLE_CALL_HELD;
-    bool may_end = (phase != THINKING || thought_calls) && grammar->complete(s->constraint);
-    for (int i = 0; i < m->n_eos; i++) set_allowed(mask, m->eos[i], may_end);
-    const int *end_of_turn = s->job->request.rules.end_of_turn;
-    if (end_of_turn) set_allowed(mask, *end_of_turn, may_end);
-}
-
-// The white space that the template puts after a thought. A model that is denied it answers at random.
-static int frame_of_answer(const EngineCore *e, const Syntax *syntax) {
-    Tokens ids = {0};
-    if (syntax)
-        tokenizer_encode(&ids, e->markers->tokenizer, slice_of(syntax->thought.after_close), false,
-                         &(Error){0});
-    int frame = ids.count == 1 && ids.items[0] < e->info.vocab_size ? ids.items[0] : NONE;
-    free(ids.items);
-    return frame;
-}
-
-// A call inside a thought may be only a draft, so no mask shapes it. The grammar just watches, and lets the
-// reply end there if the call fits. If it was only thinking, the grammar starts anew.
-static void watch_thought(const EngineCore *e, Sequence *s, int id) {
-    const Constraint *grammar = &s->job->request.constraint;
-    if (stream_held_call(s->stream) != NO_CALL_HELD) {
-        bool fits = s->watch != HAS_STRAYED && id < tokenizer_size(e->markers->tokenizer) &&
-                    is_allowed(grammar->allowed(s->constraint), id) && grammar->accept(s->constraint, id);
-        s->watch = fits ? FITS_SO_FAR : HAS_STRAYED;
-    } else if (s->watch != NOT_WATCHING) {
-        grammar->end(s->constraint);
-        s->constraint = grammar->start(grammar->grammar);
-        s->watch = NOT_WATCHING;
-    }
-}
-
-// The tokens that may come next, or NULL if any may.
-static const uint64_t *make_mask(EngineCore *e, const Sequence *s) {
-    bool too_early_to_end = s->usage.completion < s->job->request.rules.min_tokens;
-    if (!s->constraint && !too_early_to_end) return NULL;
-
-    memset(e->mask, 0xff, CEIL_DIV(e->info.vocab_size, 64) * sizeof *e->mask);
-    if (s->constraint) mask_by_grammar(e->mask, e, s);
-    if (too_early_to_end) {
-        const Tokens *enders = stream_enders(s->stream);
-        for (int i = 0; i < enders->count; i++)
-            if (enders->items[i] < e->info.vocab_size) set_allowed(e->mask, enders->items[i], false);
-    }
-    return e->mask;
-}
-
-static bool is_eos(const Markers *m, const Rules *rules, int id) {
-    for (int i = 0; i < m->n_eos; i++)
-        if (m->eos[i] == id) return true;
-    return rules->end_of_turn && id == *rules->end_of_turn;
-}
+// of logits: a draw (sample.c), and the token's way to its reader (stream.c).
 
 static void stamp(Event *event, const Sequence *s, double now) {
     event->usage = s->usage;
@@ -947,17 +782,7 @@ static int generate(EngineCore *e, Sequence *s, const Logits *logits, double now
     Pushed pushed = report_token(s, logits, id, now);
     e->statistics.generated_tokens++;
     e->statistics.reasoning_tokens += s->usage.reasoning - reasoning_before;
-    if (s->constraint && pushed.is_reasoning) watch_thought(e, s, id);
-
-    // The grammar follows only headers and the answer. Under ignore_eos, an EOS neither ends that nor is in
-    // it.
-    bool is_followed = pushed.is_header || (!pushed.is_reasoning && !is_forced && id != s->frame);
-    bool ends_thought = s->constraint && pushed.is_reasoning && !is_forced && id == e->markers->think_close;
-    s->frame = ends_thought ? frame_of_answer(e, r->rules.syntax) : NONE;
-    if (!s->constraint || s->finished || !is_followed) return id;
-    if (is_eos(e->markers, &s->job->request.rules, id)) return id;
-    if (!r->constraint.accept(s->constraint, id))
-        end_early(s, FINISH_DEAD_END, "the reply passed a limit of its grammar");
+    if (s->constraint) follow_grammar(e, s, id, pushed, is_forced);
     return id;
 }
 
@@ -1107,14 +932,19 @@ static void retire_finished(EngineCore *e) {
 bool engine_core_step(EngineCore *e, Error *error) {
     e->n_steps++;
     archive_begin_step(e->info.archive);
+
+    // New requests join the queue.
     Job *job;
     while ((job = inbox_take(e->inbox)))
         if (!job_attempt(job, enqueue, e, job)) inbox_turn_back(e->inbox, job);
 
+    // Choose the sequences that will run, find them pages, and list their tokens.
     admit(e);
     for (int i = 0; i < e->running.count; i++) restore_prefix(e, e->running.items[i]);
     make_room(e);
     build_batch(e);
+
+    // Run them, and let go of those that have ended.
     bool ok = true;
     if (e->batch.n_tokens) ok = run_batch(e, error);
     retire_finished(e);
@@ -1622,4 +1452,210 @@ static void restore_prefix(EngineCore *e, Sequence *s) {
     s->n_matched = s->n_computed;
     publish_pages(e, s);
     if (is_hybrid(e)) keep_snapshot(e, s, s->n_computed, slot);
+}
+
+// ---- 9. Constrained decoding ------------------------------------------------
+// A reply can be made to fit a JSON schema, or the form of a tool call. Before each draw a grammar says which
+// tokens may come next, as a mask of one bit for each, and the sampler draws only among those:
+//
+//    so far      {"age":
+//    the mask    "4" yes     " 12" yes     "old" no     "}" no     EOS no
+//
+// lib/grammar.c makes the masks. Here they are fitted to a reply that may think first.
+
+static bool is_allowed(const uint64_t *mask, int id) { return mask[id / 64] >> id % 64 & 1; }
+
+static void set_allowed(uint64_t *mask, int id, bool allowed) {
+    uint64_t bit = 1ull << id % 64;
+    mask[id / 64] = allowed ? mask[id / 64] | bit : mask[id / 64] & ~bit;
+}
+
+// The answer must follow the grammar, though a thought may come before it.
+static void mask_by_grammar(uint64_t *mask, const EngineCore *e, const Sequence *s) {
+    const Constraint *grammar = &s->job->request.constraint;
+    const Markers *m = e->markers;
+    Phase phase = stream_phase(s->stream);
+    bool has_headers = syntax_has_headers(m->syntax);  // the grammar has those too, a thought's among them
+
+    if (phase != THINKING) {
+        // The model may have more ids than the tokenizer, and the grammar has no bits for those.
+        int n_known = MIN(tokenizer_size(m->tokenizer), e->info.vocab_size);
+        memset(mask, 0, CEIL_DIV(e->info.vocab_size, 64) * sizeof *mask);
+        memcpy(mask, grammar->allowed(s->constraint), CEIL_DIV(n_known, 64) * sizeof *mask);
+        for (int id = n_known; id % 64; id++) set_allowed(mask, id, false);
+        if (phase == UNDECIDED && m->think_open >= 0 && !has_headers) set_allowed(mask, m->think_open, true);
+        if (s->frame != NONE) set_allowed(mask, s->frame, true);
+    } else if (m->ids[CHANNEL_MARKER] >= 0) {
+        set_allowed(mask, m->ids[CHANNEL_MARKER], false);  // it would begin a header in its middle
+    }
+
+    bool thought_calls = s->watch == FITS_SO_FAR && stream_held_call(s->stream) == WHOLE_CALL_HELD;
+    bool may_end = (phase != THINKING || thought_calls) && grammar->complete(s->constraint);
+    for (int i = 0; i < m->n_eos; i++) set_allowed(mask, m->eos[i], may_end);
+    const int *end_of_turn = s->job->request.rules.end_of_turn;
+    if (end_of_turn) set_allowed(mask, *end_of_turn, may_end);
+}
+
+// The tokens that may come next, or NULL if any may.
+static const uint64_t *make_mask(EngineCore *e, const Sequence *s) {
+    bool too_early_to_end = s->usage.completion < s->job->request.rules.min_tokens;
+    if (!s->constraint && !too_early_to_end) return NULL;
+
+    memset(e->mask, 0xff, CEIL_DIV(e->info.vocab_size, 64) * sizeof *e->mask);
+    if (s->constraint) mask_by_grammar(e->mask, e, s);
+    if (too_early_to_end) {
+        const Tokens *enders = stream_enders(s->stream);
+        for (int i = 0; i < enders->count; i++)
+            if (enders->items[i] < e->info.vocab_size) set_allowed(e->mask, enders->items[i], false);
+    }
+    return e->mask;
+}
+
+// The white space that the template puts after a thought. A model that is denied it answers at random.
+static int frame_of_answer(const EngineCore *e, const Syntax *syntax) {
+    Tokens ids = {0};
+    if (syntax)
+        tokenizer_encode(&ids, e->markers->tokenizer, slice_of(syntax->thought.after_close), false,
+                         &(Error){0});
+    int frame = ids.count == 1 && ids.items[0] < e->info.vocab_size ? ids.items[0] : NONE;
+    free(ids.items);
+    return frame;
+}
+
+// A call inside a thought may be only a draft, so no mask shapes it. The grammar just watches, and lets the
+// reply end there if the call fits. If it was only thinking, the grammar starts anew.
+static void watch_thought(const EngineCore *e, Sequence *s, int id) {
+    const Constraint *grammar = &s->job->request.constraint;
+    if (stream_held_call(s->stream) != NO_CALL_HELD) {
+        bool fits = s->watch != HAS_STRAYED && id < tokenizer_size(e->markers->tokenizer) &&
+                    is_allowed(grammar->allowed(s->constraint), id) && grammar->accept(s->constraint, id);
+        s->watch = fits ? FITS_SO_FAR : HAS_STRAYED;
+    } else if (s->watch != NOT_WATCHING) {
+        grammar->end(s->constraint);
+        s->constraint = grammar->start(grammar->grammar);
+        s->watch = NOT_WATCHING;
+    }
+}
+
+static bool is_eos(const Markers *m, const Rules *rules, int id) {
+    for (int i = 0; i < m->n_eos; i++)
+        if (m->eos[i] == id) return true;
+    return rules->end_of_turn && id == *rules->end_of_turn;
+}
+
+// After a draw: moves the sequence's place in its grammar past the new token.
+static void follow_grammar(const EngineCore *e, Sequence *s, int id, Pushed pushed, bool is_forced) {
+    const Request *r = &s->job->request;
+    if (pushed.is_reasoning) watch_thought(e, s, id);
+
+    // A thought that the model itself has ended may be followed by the frame.
+    bool is_frame = id == s->frame;
+    bool ends_thought = pushed.is_reasoning && !is_forced && id == e->markers->think_close;
+    s->frame = ends_thought ? frame_of_answer(e, r->rules.syntax) : NONE;
+
+    // The grammar has only headers and the answer. Under ignore_eos, an EOS neither ends that nor is in it.
+    bool is_followed = pushed.is_header || (!pushed.is_reasoning && !is_forced && !is_frame);
+    if (s->finished || !is_followed || is_eos(e->markers, &r->rules, id)) return;
+    if (!r->constraint.accept(s->constraint, id))
+        end_early(s, FINISH_DEAD_END, "the reply passed a limit of its grammar");
+}
+
+// ---- 10. Taking turns -------------------------------------------------------
+// One request may hold a thousand sequences, so it is requests that take turns. A free place goes to the
+// request with the fewest running. One that has none need not wait for a place: it takes one from the request
+// with the most. With four places, when A has many prompts:
+//
+//    A A A A   B arrives   A A A B   C arrives   A A B C   B ends   A A C A
+
+// A request goes to the back of the line when it arrives, and whenever one of its sequences ends.
+static void take_ticket(EngineCore *e, Share *share) { share->ticket = e->n_tickets++; }
+
+static bool goes_before(const Share *a, const Share *b) {
+    if (a->n_running != b->n_running) return a->n_running < b->n_running;
+    return a->ticket < b->ticket;
+}
+
+// The other choices of a prompt let the first compute it, and then find it in the prefix cache.
+static bool awaits_first_choice(const Sequence *s) {
+    const Sequence *first = s->first_choice;
+    return first != s && !first->usage.completion && !first->finished;
+}
+
+// The waiting sequence whose turn it is, or NULL.
+static Sequence *next_to_admit(const EngineCore *e) {
+    Sequence *best = NULL;
+    for (int i = 0; i < e->waiting.count; i++) {
+        Sequence *s = e->waiting.items[i];
+        if (s->skip_step == e->n_steps || awaits_first_choice(s)) continue;
+        if (!best || goes_before(share_of(s), share_of(best))) best = s;
+    }
+    return best;
+}
+
+static bool is_older_running(const EngineCore *e, const Sequence *s) {
+    for (int i = 0; i < e->running.count; i++)
+        if (share_of(e->running.items[i])->ticket < share_of(s)->ticket) return true;
+    return false;
+}
+
+// The newest sequence of the request that has the most running. The newest has the least work to lose.
+static int next_to_preempt(const EngineCore *e) {
+    int best = 0;
+    for (int i = 1; i < e->running.count; i++) {
+        int most = share_of(e->running.items[best])->n_running;
+        if (share_of(e->running.items[i])->n_running >= most) best = i;
+    }
+    return best;
+}
+
+// A request with nothing running may take the place, and the pages, of one that has several.
+static bool may_preempt(const EngineCore *e, const Sequence *s) {
+    if (share_of(s)->n_running || !e->running.count) return false;
+    return share_of(e->running.items[next_to_preempt(e)])->n_running > 1;
+}
+
+static bool is_oldest_of_its_request(const EngineCore *e, int i) {
+    for (int before = 0; before < i; before++)
+        if (e->running.items[before]->job == e->running.items[i]->job) return false;
+    return true;
+}
+
+// Would it fit, if each request were left with its oldest sequence? If not, to preempt would gain nothing.
+static bool could_fit(const EngineCore *e, const Sequence *s) {
+    int missing = CEIL_DIV(s->tokens.count, PAGE_TOKENS) - s->page_table.count;
+    int n_left = e->pages.n_free - missing;
+
+    // One that stays needs a page to spare. One that goes frees the pages that it shares with nobody.
+    for (int i = 0; i < e->running.count; i++) {
+        const Sequence *other = e->running.items[i];
+        if (is_oldest_of_its_request(e, i)) {
+            n_left--;
+            continue;
+        }
+        for (int p = 0; p < other->page_table.count; p++)
+            if (e->pages.leases[other->page_table.items[p]].refs == 1) n_left++;
+    }
+    return n_left >= 0;
+}
+
+// A prompt counts as longer, the more sequences its request has running.
+static int64_t weighted_length(const Sequence *s) { return (int64_t)pending(s) * share_of(s)->n_running; }
+
+static void keep_mask(EngineCore *e, void *sequence) {
+    Sequence *s = sequence;
+    s->mask = duplicate(make_mask(e, s), CEIL_DIV(e->info.vocab_size, 64) * sizeof *s->mask);
+}
+
+// A grammar's mask can take milliseconds, and the whole step waits for it. So in company a request has only
+// so much time for masks. False if that is spent: the sequence then sits this step out.
+static bool prepare_mask(EngineCore *e, Sequence *s) {
+    Share *share = share_of(s);
+    bool is_alone = share->n_running == e->running.count;
+    if (!s->constraint || s->mask || is_alone) return true;
+    if (share->mask_seconds > e->most_mask_seconds) return false;
+
+    double start = clock_seconds();
+    bool is_made = job_attempt(s->job, keep_mask, e, s);
+    share->mask_seconds += clock_seconds() - start;
+    return is_made;
 }
