@@ -25,7 +25,8 @@ FUZZ_COVERAGE := -fsanitize=fuzzer-no-link
 UNFOLLOWED    := $(addprefix tests/fuzz/,guided $(FUZZ_SHARED)) run load/plain load/formats load/int4_rows lib/packed \
                  lib/checksum lib/sha256
 $(UNFOLLOWED:%=build/fuzz/%.o): FUZZ_COVERAGE :=
-build/fuzz/load/loader.o: FUZZ_COVERAGE += -fno-sanitize-coverage=trace-cmp
+$(patsubst %,build/fuzz/%.o,load/loader lib/grammar lib/pattern lib/numbering): \
+    FUZZ_COVERAGE += -fno-sanitize-coverage=trace-cmp
 
 build/fuzz/%.o: %.c
 	@mkdir -p $(@D)
