@@ -454,15 +454,19 @@ int server_bind(const ServerOptions *options, Error *error) {
 
 // With no memory, thread or descriptor to spare for it, a client still gets an answer.
 static void turn_away(int client) {
-    static const char reply[] =
-        "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
-        "Content-Type: application/json\r\n\r\n"
-        "{\"error\":{\"message\":\"the server has too many connections\",\"type\":\"server_error\","
-        "\"param\":null,\"code\":null}}";
+    static const char body[] =
+        "{\"error\":{\"message\":\"the server has too many connections, or no memory for another\","
+        "\"type\":\"server_error\",\"param\":null,\"code\":null}}";
+    char reply[512];
+    int length = snprintf(reply, sizeof reply,
+                          "HTTP/1.1 503 Service Unavailable\r\nRetry-After: 1\r\nConnection: close\r\n"
+                          "Content-Type: application/json\r\nContent-Length: %zu\r\n\r\n%s",
+                          strlen(body), body);
+
     char request[16384];  // read for close_gently's reason, but given only 5 ms to come
     poll(&(struct pollfd){.fd = client, .events = POLLIN}, 1, 5);
     recv(client, request, sizeof request, MSG_DONTWAIT);
-    send(client, reply, sizeof reply - 1, 0);
+    send(client, reply, length, 0);
     close(client);
 }
 

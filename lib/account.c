@@ -25,6 +25,7 @@
  *   4. Holding        what is no block
  *   5. Allocating     the calls of base.h */
 #include "account.h"
+#undef free  // here it is the C library's
 
 #include <setjmp.h>
 #include <stdio.h>
@@ -37,8 +38,6 @@
 #else
 #include <malloc.h>
 #endif
-
-#undef free  // here it is the C library's
 
 // ---- 1. The budget ----------------------------------------------------------
 // An account may hold no more than it leaves free. So one alone gets half of the budget, and three greedy
@@ -124,10 +123,13 @@ static Shortage make_room_in_set(Account *a) {
     return NO_SHORTAGE;
 }
 
+// malloc keeps a word of its own before each block. With millions of small ones, that tells.
+static size_t cost_of(void *block) { return malloc_usable_size(block) + sizeof(size_t); }
+
 static void add_block(Account *a, void *block) {
     a->slots[find_slot(a, block)] = block;
     a->n_blocks++;
-    a->bytes += malloc_usable_size(block);
+    a->bytes += cost_of(block);
 }
 
 // False if it is not the account's.
@@ -148,7 +150,7 @@ static bool remove_block(Account *a, void *block) {
     a->slots[gap] = NULL;
 
     a->n_blocks--;
-    a->bytes -= malloc_usable_size(block);
+    a->bytes -= cost_of(block);
     return true;
 }
 
@@ -387,7 +389,7 @@ void *adopt(void *block) {
     if (!a) return block;
 
     pthread_mutex_lock(&a->lock);
-    Shortage shortage = admit_block(a, malloc_usable_size(block));
+    Shortage shortage = admit_block(a, cost_of(block));
     if (!shortage) add_block(a, block);
     pthread_mutex_unlock(&a->lock);
     if (!shortage) return block;

@@ -5,6 +5,7 @@ shows in the status with which they end. Each allocation fails once alone, and o
 """
 
 import ctypes
+import http.client
 import itertools
 import json
 import mmap
@@ -12,6 +13,7 @@ import os
 import random
 import re
 import shutil
+import socket
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -43,6 +45,16 @@ class FaultyServer(Server):
             self.faults = Faults.from_buffer(mmap.mmap(file.fileno(), 0))
         super().__init__(model, *flags, binary=PROGRAMS / "ponder", env=os.environ | {"FAULTS_FILE": str(path)})
         self.n_threads_at_rest = self.faults.n_threads
+
+    def request(self, path, body=None):
+        """In one write. A client that is turned away while it is still writing may never read why."""
+        data = b"" if body is None else json.dumps(body).encode()
+        head = f"{'POST' if data else 'GET'} {path} HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.port), timeout=120) as connection:
+            connection.sendall(head.encode() + data)
+            with http.client.HTTPResponse(connection) as response:
+                response.begin()
+                return response.status, response.headers, response.read()
 
     @contextmanager
     def refusing(self, first, end):
