@@ -42,6 +42,7 @@
 #include <algorithm>
 #include <cmath>
 #include <map>
+#include <new>
 #include <set>
 #include <vector>
 
@@ -486,6 +487,15 @@ static Gpu *select_card(Backend *b) {
     return g;
 }
 
+// A pass must not be cut short, since a graph may be half recorded. The note only saves time.
+static void note_as_prepared(Gpu *g, const void *kernel) {
+    try {
+        g->prepared.insert(kernel);
+    } catch (const std::bad_alloc &) {
+        return;
+    }
+}
+
 // Queues a kernel, as kernel<<<grid, threads, shared_bytes>>>(arguments) would.
 template <class... Parameters, class... Arguments>
 static void launch(Gpu *g, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
@@ -497,7 +507,7 @@ static void launch(Gpu *g, void (*kernel)(Parameters...), dim3 grid, int threads
     if (!g->prepared.count(name)) {
         CUDA(g, cudaFuncSetAttribute(name, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
         CUDA(g, cudaFuncSetAttribute(name, cudaFuncAttributeMaxDynamicSharedMemorySize, 99 << 10));
-        if (!has_fault(g)) g->prepared.insert(name);
+        if (!has_fault(g)) note_as_prepared(g, name);
     }
 
     cudaLaunchConfig_t config = {};
@@ -525,10 +535,11 @@ static void gpu_memory(Backend *b, size_t *available, size_t *total) {
 }
 
 static void *ask_driver(Gpu *g, size_t bytes) {
-    void *memory;
-    if (!found_room(g, cudaMalloc(&memory, MAX(bytes, 1)), "cudaMalloc")) return NULL;
-    g->owned.push_back(memory);
-    return memory;
+    // Its place in the list comes first, so that it cannot be lost for want of one.
+    void *&memory = g->owned.emplace_back();
+    if (found_room(g, cudaMalloc(&memory, MAX(bytes, 1)), "cudaMalloc")) return memory;
+    g->owned.pop_back();
+    return NULL;
 }
 
 // The driver is slow to allocate and rounds up to 2 MB, and a model may have 64,000 small matrices. So small
@@ -1898,9 +1909,9 @@ static bool load_packed(Gpu *g, Matrix *w, Error *error) {
     form.row_units = (const float *)(form.data + chunks);
     form.input_scales = input.on_card;
 
-    // Lay it out on the host, eight rows at a time.
-    std::vector<uint4> bricks(chunks);
-    std::vector<float> row_units(w->rows);
+    // Lay it out on the host, eight rows at a time. packed_read may be cut short, which would leak a vector.
+    uint4 *bricks = (uint4 *)allocate(chunks, sizeof *bricks);
+    float *row_units = (float *)allocate(w->rows, sizeof *row_units);
     for (int first = 0; first < w->rows; first += BRICK_ROWS) {
         int n = MIN(BRICK_ROWS, w->rows - first);
         PackedRows rows = packed_read(p, first, n);
@@ -1914,8 +1925,10 @@ static bool load_packed(Gpu *g, Matrix *w, Error *error) {
 
     // Copy it, and point the matrix at the copy.
     gpu_write(g, on_card, &form, sizeof form);
-    gpu_write(g, (void *)form.data, bricks.data(), chunks * sizeof(uint4));
-    gpu_write(g, (void *)form.row_units, row_units.data(), w->rows * sizeof(float));
+    gpu_write(g, (void *)form.data, bricks, chunks * sizeof(uint4));
+    gpu_write(g, (void *)form.row_units, row_units, w->rows * sizeof(float));
+    deallocate(bricks);
+    deallocate(row_units);
     w->data = on_card;
     g->largest_brick = MAX(g->largest_brick, form.chunks);
     if (has_fault(g)) return report_fault(g, error);
@@ -4370,9 +4383,11 @@ static bool same_launches(const Graph &a, const Graph &b) {
            a.n_outputs == b.n_outputs;
 }
 
+constexpr int MOST_GRAPHS = 128;
+
 // The CUDA graph for a step, or NULL if its kernels are to be launched one by one.
 static cudaGraphExec_t graph_for(Gpu *g, const Batch *batch, void (*pass)(void *), void *context) {
-    enum { MOST_GRAPHS = 128, LONGEST_DRAFT = 15 };
+    enum { LONGEST_DRAFT = 15 };
     if (!g->use_graphs || has_fault(g)) return NULL;
 
     // Only steps that decode get one. A prompt's size seldom comes again, and its kernels are long anyway.
@@ -4692,13 +4707,33 @@ static void gpu_close(Backend *b) {
 }
 
 static bool set_up(Gpu *g, const Workload *work, Error *error) {
-    if (!find_card(g, work, error)) return false;
-    if (!admit_layers(g, work, error)) return false;
-    return make_workspace(g, work, error);
+    try {
+        g->graphs.reserve(MOST_GRAPHS);
+        if (!find_card(g, work, error)) return false;
+        if (!admit_layers(g, work, error)) return false;
+        return make_workspace(g, work, error);
+    } catch (const std::bad_alloc &) {
+        return fail(error, "out of memory");
+    }
+}
+
+// When the host has no memory, C++'s containers throw. The callers are C, and expect what `allocate` does.
+template <auto CALL, class Result, class... Arguments>
+static Result called_from_c(Arguments... arguments) {
+    Result result = {};
+    bool has_thrown = false;
+    try {
+        result = CALL(arguments...);
+    } catch (const std::bad_alloc &) {
+        has_thrown = true;  // to jump out of a handler would leak its exception
+    }
+    if (has_thrown) out_of_memory();
+    return result;
 }
 
 Backend *cuda_open(const Workload *workload, Error *error) {
-    Gpu *g = new Gpu();
+    Gpu *g = new (std::nothrow) Gpu();
+    if (!g) out_of_memory();
     g->limits = workload->limits;
     g->card = workload->card;
     g->input_type = F16;
@@ -4706,11 +4741,11 @@ Backend *cuda_open(const Workload *workload, Error *error) {
 
     g->close = gpu_close;
     g->memory = gpu_memory;
-    g->allocate = gpu_allocate;
+    g->allocate = called_from_c<gpu_allocate>;
     g->write = gpu_write;
     g->read = gpu_read;
-    g->load = gpu_load;
-    g->run = gpu_run;
+    g->load = called_from_c<gpu_load>;
+    g->run = called_from_c<gpu_run>;
 
     g->embed = gpu_embed;
     g->norm = gpu_norm;

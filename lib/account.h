@@ -61,8 +61,7 @@ void attempt_resume(Attempt *paused);
 
 // ---- Within an attempt ----
 
-_Noreturn void out_of_memory(void);  // cuts it short
-void expect_memory(size_t bytes);    // cuts it short now, if the budget would not give so much more
+void expect_memory(size_t bytes);  // cuts it short now, if the budget would not give so much more
 // Takes a block from the C library's own calls, as if `allocate` had given it. NULL cuts the attempt short.
 __attribute__((returns_nonnull)) void *adopt(void *block);
 

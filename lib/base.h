@@ -26,6 +26,7 @@ __attribute__((returns_nonnull)) void *allocate(size_t count, size_t size);  // 
 __attribute__((returns_nonnull)) void *reallocate(void *memory, size_t count, size_t size);
 __attribute__((returns_nonnull)) void *duplicate(const void *memory, size_t bytes);
 __attribute__((returns_nonnull)) char *copy_string(const char *string);
+__attribute__((noreturn)) void out_of_memory(void);  // cuts it short, as they do
 
 // A block may belong to an account, which must hear when it is freed. It takes any block from malloc.
 void deallocate(void *memory);

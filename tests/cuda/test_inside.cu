@@ -246,6 +246,45 @@ TEST(a_failed_call_is_reported_by_name_in_every_later_step) {
     g->close(g);
 }
 
+// The emulator's own containers come here too, so only a call's first few are ever refused.
+static int news_before_refusal = -1;
+
+void *operator new(size_t bytes) {
+    bool is_refused = news_before_refusal == 0;
+    if (news_before_refusal >= 0) news_before_refusal--;
+    void *memory = is_refused ? NULL : malloc(bytes);
+    if (!memory) throw std::bad_alloc();
+    return memory;
+}
+
+void *operator new(size_t bytes, const std::nothrow_t &) noexcept { return malloc(bytes); }
+void operator delete(void *memory) noexcept { free(memory); }
+void operator delete(void *memory, size_t) noexcept { free(memory); }
+
+extern "C" bool attempt_alone(void (*work)(void *), void *context, Error *error);  // its header is only for C
+
+TEST(a_step_without_host_memory_is_cut_short_and_the_next_runs) {
+    Gpu *g = open_gpu();
+    for (int n = 0; n < 4; n++) {
+        static int refused;
+        refused = n;
+        auto one_step = [](void *gpu) {
+            static const int page = 0;
+            Token token = {0, 0, 0, NO_SLOT};
+            Span span = {0, 1, &page, NO_SLOT};
+            Batch batch = {1, 1, 1, &token, &span, &page, NULL, NULL, NULL, NULL};
+            Error error;
+            news_before_refusal = refused;
+            ((Gpu *)gpu)->run((Gpu *)gpu, NULL, &batch, three_kernels, gpu, &error);
+        };
+
+        Error error;
+        CHECK(!attempt_alone(one_step, g, &error), "allocation %d failed unnoticed", n);
+        CHECK(step(g, 1).replays == 1, "after allocation %d failed, no graph ran", n);
+    }
+    g->close(g);
+}
+
 // Runs `work` in a child, since the emulator may end the process, or stay broken.
 template <class Work>
 static bool holds_in_a_child(Work work) {
