@@ -504,7 +504,7 @@ const Checkpoint *engine_checkpoint(const Engine *e);
 const ModelInfo *engine_model(const Engine *e);
 const Markers *engine_markers(const Engine *e);
 Statistics engine_statistics(Engine *e);
-struct Budget *engine_budget(Engine *e);  // of its requests' memory: see lib/account.h
+struct MemoryBudget *engine_budget(Engine *e);  // of its requests' memory: see lib/account.h
 // Both before the first request. The syntax outlives the requests; without one, the tokenizer decides.
 void engine_use_syntax(Engine *e, const Syntax *syntax);
 // Its thread will call this once, if the device fails.

@@ -21,7 +21,7 @@ struct Engine {
     Markers markers;
     Words words;
     Inbox inbox;
-    Budget budget;                                // for the memory of all its requests
+    MemoryBudget budget;                          // for the memory of all its requests
     void (*tell_of_failure)(const Error *cause);  // or NULL
 
     pthread_t thread;
@@ -154,7 +154,7 @@ const ModelInfo *engine_model(const Engine *e) { return model_info(e->model); }
 const Markers *engine_markers(const Engine *e) { return &e->markers; }
 Shape engine_shape(const Engine *e) { return model_shape(e->model); }
 Statistics engine_statistics(Engine *e) { return inbox_statistics(&e->inbox); }
-Budget *engine_budget(Engine *e) { return &e->budget; }
+MemoryBudget *engine_budget(Engine *e) { return &e->budget; }
 
 const Words *engine_words(Engine *e) {
     words_need(&e->words, &e->markers);

@@ -56,7 +56,7 @@ static bool semaphore_take(Semaphore *s, Deadline deadline) {
 
 // ---- 2. A job ---------------------------------------------------------------
 
-Job *job_new(const Request *request, Budget *budget) {
+Job *job_new(const Request *request, MemoryBudget *budget) {
     int n_choices = request->n * request->n_prompts;
     Job *job = calloc(1, sizeof *job + n_choices * sizeof *job->has_finished);
     if (!job) return NULL;

@@ -61,8 +61,8 @@ struct Job {
     bool has_finished[];  // (n_choices) the reader has been told so
 };
 
-Job *job_new(const Request *request, Budget *budget);  // NULL without memory
-void job_free(Job *job);                               // one that the engine does not have
+Job *job_new(const Request *request, MemoryBudget *budget);  // NULL without memory
+void job_free(Job *job);                                     // one that the engine does not have
 static inline bool job_has_failed(const Job *job) { return job->account->shortage != NO_SHORTAGE; }
 
 // Whatever the engine does for a job that may allocate, it does through this. False if there was no memory,

@@ -151,7 +151,7 @@ static void write_engine(Text *out, Statistics s, const char *labels) {
     write_figures(out, figures, COUNT(figures), labels);
 }
 
-static void write_budget(Text *out, const Budget *budget, const char *labels) {
+static void write_budget(Text *out, const MemoryBudget *budget, const char *labels) {
     const Figure figures[] = {
         {"request_memory_bytes", "Memory that requests hold, this one among them.", (double)budget->used},
         {"request_memory_limit_bytes", "The budget for that.", (double)budget->limit},

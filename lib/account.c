@@ -56,7 +56,7 @@ static size_t in_lumps(size_t bytes) { return CEIL_DIV(bytes, DRAW_BYTES) * DRAW
 
 // Sees to it that the account has drawn enough for `more` bytes.
 static Shortage draw(Account *a, size_t more) {
-    Budget *budget = a->budget;
+    MemoryBudget *budget = a->budget;
     if (!budget) return NO_SHORTAGE;
     if (more > budget->limit / 2) return WORK_IS_GREEDY;
 
@@ -154,7 +154,7 @@ static bool remove_block(Account *a, void *block) {
     return true;
 }
 
-void account_open(Account *a, Budget *budget) {
+void account_open(Account *a, MemoryBudget *budget) {
     *a = (Account){.budget = budget, .lock = PTHREAD_MUTEX_INITIALIZER};
 }
 

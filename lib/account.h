@@ -11,11 +11,11 @@
 
 // ---- Accounts ----
 
-typedef struct Budget {  // what several accounts share
-    size_t limit;        // in bytes
+typedef struct MemoryBudget {  // what several accounts share
+    size_t limit;              // in bytes
     atomic_size_t used;
     atomic_int_least64_t n_failures;  // accounts that have failed, for any reason
-} Budget;
+} MemoryBudget;
 
 typedef enum {
     NO_SHORTAGE,
@@ -27,7 +27,7 @@ typedef enum {
 const char *shortage_text(Shortage why);  // a sentence, which begins with OUT_OF_MEMORY
 
 typedef struct {
-    Budget *budget;             // or NULL
+    MemoryBudget *budget;       // or NULL
     _Atomic Shortage shortage;  // once it has failed, why
 
     pthread_mutex_t lock;  // guards the rest, since several threads may work for one account
@@ -37,7 +37,7 @@ typedef struct {
     size_t drawn;  // from the budget: those bytes, rounded up
 } Account;
 
-void account_open(Account *a, Budget *budget);
+void account_open(Account *a, MemoryBudget *budget);
 void account_fail(Account *a);   // as if the system had refused it a block
 void account_close(Account *a);  // frees the blocks that it still owns
 
