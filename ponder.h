@@ -158,7 +158,7 @@ typedef struct {
     uint64_t cache_salt;               // prefixes are shared only among requests with the same
     Constraint constraint;             // all zero for none
     int logprobs, prompt_logprobs;     // how many of the likeliest tokens to list; -1 for no scores at all
-    bool whole;                        // wake the reader only when a choice finishes
+    bool whole;                        // wake the reader at a finish, and seldom before
     bool (*abandoned)(void *context);  // or NULL. Asked once a step: true cancels the request
     void *context;
     Hooks hooks;

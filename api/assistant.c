@@ -282,9 +282,13 @@ const Answer *turn_answer(Turn *turn, int choice, Error *error) {
 
 void turn_cancel(Turn *turn) { turn->reply.job->cancelled = true; }
 
+static void free_ask(void *ask) { ask_free(ask); }
+
+// If the program has given cJSON an allocator of its own, the account does not know of the request's trees.
 void turn_close(Turn *turn) {
     if (!turn) return;
     job_close(turn->reply.job);
+    attempt(&turn->account, free_ask, &turn->ask);
     account_close(&turn->account);
     free(turn);
 }

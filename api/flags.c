@@ -64,7 +64,7 @@ static const Flag flags[] = {
      "replies in progress at once (64)"},
     {"--max-queued-requests", "N", SERVE, INTEGER, AT(engine.max_queue), 1, 1e5, "replies waiting before a 503 (1024)"},
     {"--request-memory-bytes", "BYTES", SERVE, BYTES, AT(engine.request_memory_bytes), 1 << 20, 1e15,
-     "memory for all requests together (up to 1G)"},
+     "for all requests (a quarter of free memory)"},
     {"--max-connections", "N", SERVE, INTEGER, AT(server.max_connections), 1, 1e5, "connections at once (2048)"},
     {"--timeout", "SECONDS", SERVE, NUMBER, AT(server.timeout), 0.01, 1e6, "how long a client may stall (60)"},
     {"--sse-keep-alive-interval --sse-ping-interval", "SECONDS", SERVE, NUMBER, AT(service.keep_alive), 0, 1e6,

@@ -53,17 +53,20 @@ static void engine_free(Engine *e) {
     free(e);
 }
 
-// By default, as much as a busy server needs, if what the model has left can spare that.
+// By default, a quarter of what the model has left. It is only a limit, so to be generous costs nothing.
 static size_t choose_budget(const Engine *e) {
     if (e->options.request_memory_bytes) return e->options.request_memory_bytes;
-    size_t wanted = (size_t)MAX(engine_model(e)->limits.max_spans, 64) * (16 << 20);
     size_t available, total;
     usable_memory(&available, &total);
 
-    // Mapped weights count as available, though they are not.
+    // Weights that are mapped count as available, and those that were copied do not. So they are taken from
+    // the total. If they are too large to stay in memory anyway, the requests still get a share.
     double weights = engine_model(e)->is_gpu ? 0 : engine_model(e)->weight_bytes;
-    double spare = fmax(((double)available - weights) / 4, 64 << 20);
-    return (size_t)fmin(fmin((double)wanted, spare), (double)address_space_left() / 2);
+    double left = fmin((double)total - weights, (double)available);
+    left = fmax(left, (double)available / 4);
+
+    double budget = fmax(left / 4, 64 << 20);
+    return (size_t)fmin(budget, (double)address_space_left() / 2);
 }
 
 // All of an engine but its thread.
@@ -248,6 +251,7 @@ Job *engine_submit(Engine *e, const Request *r, Refusal *refusal, Error *error) 
         error_set(error, OUT_OF_MEMORY);
         return NULL;
     }
+    account_get_under_way(job->account);
 
     // There is room for as many choices as can run at once, and max_queue more.
     int64_t most_unfinished = (int64_t)engine_model(e)->limits.max_spans + e->options.max_queue;

@@ -113,7 +113,11 @@ Events *job_lock(Job *job) {
     return &job->produced;
 }
 
+// An event takes many times the memory of its text. So even if none is due, they do not pile up for long.
 void job_unlock(Job *job, bool is_due) {
+    enum { MOST_HELD_BACK = 4096 };
+    if (job->produced.list.count >= MOST_HELD_BACK) is_due = true;
+
     job->is_locked = false;
     pthread_mutex_unlock(&job->lock);
     if (is_due) job->has_undelivered = true;

@@ -512,17 +512,18 @@ static void end_stream(const CompletionWriter *w) {
 }
 
 // Many choices can make a reply that is far larger than all that it is made from. So it goes in parts.
-static void send_if_large(const CompletionWriter *w) {
-    if (w->out->length < PART_BYTES) return;
+// False if the client has gone.
+static bool send_if_large(const CompletionWriter *w) {
+    if (w->out->length < PART_BYTES) return true;
     text_put_char(w->out, ',');  // the next choice could no longer see that one is due
-    w->relay.x->flush(w->relay.x, true);
+    return w->relay.x->flush(w->relay.x, true);
 }
 
 static void write_whole_reply(const CompletionWriter *w) {
     Text *out = w->out;
     put_opening(w);
     for (int i = 0; i < w->relay.reply.n_choices; i++) {
-        if (i > 0) send_if_large(w);
+        if (i > 0 && !send_if_large(w)) return;
         add_echo(w, &w->choices[i], i);
         put_choice(w, &w->choices[i], i, WHOLE_REPLY);
     }

@@ -40,8 +40,8 @@
 #endif
 
 // ---- 1. The budget ----------------------------------------------------------
-// An account may hold no more than it leaves free. So one alone gets half of the budget, and three greedy
-// ones a quarter each. As the budget fills, the largest are refused first, and a small one still finds room.
+// An account must leave free a part of the budget that grows with what it takes. So as the budget fills, the
+// largest are refused first, and a small one still finds room. One alone gets half.
 
 const char *shortage_text(Shortage why) {
     if (why == WORK_IS_GREEDY)
@@ -53,6 +53,14 @@ const char *shortage_text(Shortage why) {
 enum { DRAW_BYTES = 4096 };  // the budget is drawn on in such lumps, so that threads seldom meet there
 
 static size_t in_lumps(size_t bytes) { return CEIL_DIV(bytes, DRAW_BYTES) * DRAW_BYTES; }
+
+// It is better to turn work away than to end it half done. So a newcomer must leave many times what it holds,
+// and work that is under way only as much as it has added since it began.
+static size_t must_leave(const Account *a, size_t wanted) {
+    enum { NEWCOMER_FACTOR = 8 };
+    if (a->is_under_way) return wanted - MIN(a->drawn_at_start, wanted);
+    return MIN(NEWCOMER_FACTOR * wanted, a->budget->limit / 2);
+}
 
 // Sees to it that the account has drawn enough for `more` bytes.
 static Shortage draw(Account *a, size_t more) {
@@ -69,7 +77,7 @@ static Shortage draw(Account *a, size_t more) {
     size_t after;
     do {
         after = used + wanted - a->drawn;
-        if (after + wanted > budget->limit) return BUDGET_IS_SHORT;
+        if (after + must_leave(a, wanted) > budget->limit) return BUDGET_IS_SHORT;
     } while (!atomic_compare_exchange_weak(&budget->used, &used, after));
     a->drawn = wanted;
     return NO_SHORTAGE;
@@ -156,6 +164,13 @@ static bool remove_block(Account *a, void *block) {
 
 void account_open(Account *a, MemoryBudget *budget) {
     *a = (Account){.budget = budget, .lock = PTHREAD_MUTEX_INITIALIZER};
+}
+
+void account_get_under_way(Account *a) {
+    pthread_mutex_lock(&a->lock);
+    a->is_under_way = true;
+    a->drawn_at_start = a->drawn;
+    pthread_mutex_unlock(&a->lock);
 }
 
 // Its blocks become ordinary ones.
@@ -407,4 +422,9 @@ void expect_memory(size_t bytes) {
     settle(a);
     pthread_mutex_unlock(&a->lock);
     if (shortage) cut_short(shortage);
+}
+
+bool can_spare_memory(size_t bytes) {
+    const Account *a = current_account();
+    return !a || !a->budget || a->budget->used + bytes <= a->budget->limit / 4;
 }

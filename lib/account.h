@@ -35,11 +35,14 @@ typedef struct {
     size_t n_slots, n_blocks;
     size_t bytes;  // of the blocks and the set
     size_t drawn;  // from the budget: those bytes, rounded up
+    bool is_under_way;
+    size_t drawn_at_start;  // when it got under way
 } Account;
 
 void account_open(Account *a, MemoryBudget *budget);
-void account_fail(Account *a);   // as if the system had refused it a block
-void account_close(Account *a);  // frees the blocks that it still owns
+void account_get_under_way(Account *a);  // from now on it goes before newcomers to the budget
+void account_fail(Account *a);           // as if the system had refused it a block
+void account_close(Account *a);          // frees the blocks that it still owns
 
 // ---- Attempts ----
 
@@ -61,7 +64,8 @@ void attempt_resume(Attempt *paused);
 
 // ---- Within an attempt ----
 
-void expect_memory(size_t bytes);  // cuts it short now, if the budget would not give so much more
+void expect_memory(size_t bytes);     // cuts it short now, if the budget would not give so much more
+bool can_spare_memory(size_t bytes);  // whether the budget has ample room, for what the work could do without
 // Takes a block from the C library's own calls, as if `allocate` had given it. NULL cuts the attempt short.
 __attribute__((returns_nonnull)) void *adopt(void *block);
 

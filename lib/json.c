@@ -33,8 +33,9 @@ static void *allocate_for_cjson(size_t bytes) {
     return current_account() ? reallocate(NULL, bytes, 1) : malloc(bytes);
 }
 
-// cJSON has one allocator for a whole process. This runs before `main`, so a program's own choice wins.
-__attribute__((constructor)) static void set_cjson_allocator(void) {
+// cJSON has one allocator for a whole process. This runs before `main`, and before any constructor that names
+// no priority, so a program's own choice wins.
+__attribute__((constructor(101))) static void set_cjson_allocator(void) {
     cJSON_InitHooks(&(cJSON_Hooks){.malloc_fn = allocate_for_cjson, .free_fn = deallocate});
 }
 
@@ -51,7 +52,7 @@ char *json_copy_string(Slice text) {
 enum { ESCAPE_BYTES = 6 };       // of \uXXXX
 enum { EXACT_DIGITS = 15 };      // a double holds any integer this long
 enum { MAX_NUMBER_BYTES = 63 };  // cJSON reads no more
-enum { VALUE_BYTES = 256 };      // a value takes about 100 in a tree, and most trees are copied
+enum { VALUE_BYTES = 96 };       // the least that a value takes, in a tree and in its account
 
 typedef struct {
     int index;  // among the document's numbers

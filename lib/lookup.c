@@ -22,6 +22,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "account.h"
 #include "tables.h"
 
 // ---- 1. The trie ------------------------------------------------------------
@@ -49,11 +50,18 @@ struct Lookup {
     float n_right[N_KINDS], n_expected[N_KINDS];
 };
 
+// Guesses are only a help, so they must not use up the memory of the reply that they serve. When the nodes
+// have filled their room it doubles, and the edges will take about as much again.
+static bool can_add_node(const Lookup *l) {
+    if (l->nodes.count == MOST_NODES) return false;
+    return l->nodes.count < l->nodes.room || can_spare_memory(2 * sizeof(Node) * l->nodes.room);
+}
+
 // Notes that `token`, at that position, followed a run. Gives the run that is one longer.
 static int count_run(Lookup *l, int parent, int token, int position) {
     int child = pairs_get(&l->edges, parent, token);
     if (child == NO_NODE) {
-        if (l->nodes.count == MOST_NODES) return NO_NODE;
+        if (!can_add_node(l)) return NO_NODE;
         child = l->nodes.count;
         PUSH(&l->nodes, (Node){0});
         pairs_set(&l->edges, parent, token, child);

@@ -176,6 +176,21 @@ def test_tokens(engine, mimic):
     assert (engine.encode(""), engine.decode([]), engine.decode(engine.encode("é")[:1])) == ([], "", "\ufffd")
 
 
+def test_each_engine_holds_a_grammar_to_its_own_vocabulary(ponder, engine, models, tmp_path):
+    # The second model's ids for "a" and "b" are the other way round.
+    folder = shutil.copytree(models / "mimic", tmp_path / "model")
+    file = json.loads((folder / "tokenizer.json").read_text())
+    ids = file["model"]["vocab"]
+    ids["a"], ids["b"] = ids["b"], ids["a"]
+    (folder / "tokenizer.json").write_text(json.dumps(file))
+
+    asked = {"structured_outputs": {"regex": "a{3}"}, "temperature": 0}
+    with ponder.Engine(folder, **ON_CPU) as other:
+        replies = [each.complete("Hi", **asked) for each in (engine, other, engine)]
+    assert [reply.content for reply in replies] == ["aaa"] * 3
+    assert [reply.token_ids[0] for reply in replies] == [ord("a"), ord("b"), ord("a")]
+
+
 def test_a_template_of_ones_own(ponder, models):
     with ponder.Engine(models / "mimic", chat_template="[{{ messages[0].content }}]", **ON_CPU) as engine:
         assert engine.decode(engine.chat(HELLO, max_tokens=1).prompt_token_ids) == "[hello]"
@@ -465,6 +480,39 @@ def test_the_bindings_structs_and_enums_are_the_headers(ponder, tmp_path):
     subprocess.run(["cc", "-fsyntax-only", f"-I{ROOT}", tmp_path / "layout.c"], check=True)
     assert len(checks) > 150
     assert f'PONDER_VERSION "{ponder.__version__}"' in (ROOT / "ponder.h").read_text()
+
+
+def test_a_program_may_give_cjson_an_allocator_of_its_own(models, tmp_path):
+    """Its blocks have a header, so one that went to the wrong `free` would be caught."""
+    (tmp_path / "own.c").write_text(r"""
+        #include <cjson/cJSON.h>
+        #include <stdio.h>
+        #include <stdlib.h>
+        #include "ponder.h"
+
+        static _Atomic long n_made, n_freed;
+        static void *own_malloc(size_t bytes) { return n_made++, (char *)malloc(bytes + 16) + 16; }
+        static void own_free(void *block) { if (block) n_freed++, free((char *)block - 16); }
+        __attribute__((constructor)) static void choose(void) { cJSON_InitHooks(&(cJSON_Hooks){own_malloc, own_free}); }
+
+        int main(int argc, char **argv) {
+            Error error;
+            Assistant *a = assistant_open(argv[1], &(Options){.device = DEVICE_CPU, .threads = 1}, NULL, &error);
+            Turn *turn = a ? assistant_chat(a, argv[2], NULL, NULL, &error) : NULL;
+            if (!turn || !turn_answer(turn, 0, &error)) return puts(error.message), 1;
+            turn_close(turn);
+            assistant_close(a);
+            printf("%ld %ld", n_made, n_freed);
+        }
+    """)
+    build = ["cc", "-fsanitize=address", f"-I{ROOT}", tmp_path / "own.c", ROOT / "build" / "libponder.a"]
+    subprocess.run([*build, *"-lcjson -lpcre2-8 -lutf8proc -lm -pthread -o".split(), tmp_path / "own"], check=True)
+
+    body = {"messages": HELLO, "tools": TOOLS, "tool_choice": "required", "max_tokens": 9, "seed": 2**62 + 1}
+    done = subprocess.run([tmp_path / "own", models / "mimic", json.dumps(body)], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr[-3000:]
+    n_made, n_freed = map(int, done.stdout.split())
+    assert n_made == n_freed > 0
 
 
 def test_the_example_runs_a_tool_loop_and_leaks_nothing(models, mimic, tmp_path):

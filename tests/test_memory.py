@@ -1,8 +1,10 @@
 """The budget for requests' memory, and life under `ulimit -v`. test_shortage.py fails each allocation in turn."""
 
 import json
+import random
 import re
 import resource
+import select
 import socket
 import termios
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -82,6 +84,45 @@ def test_a_large_request_waits_for_another_and_a_small_one_does_not(tight):
     assert tight.request("/detokenize", large)[0] == 200
 
 
+def test_newcomers_are_turned_away_before_an_accepted_request_is_ended(models):
+    with Server(models / "mimic", "--request-memory-bytes", 16 * MIB, "--max-num-seqs", 1) as server:
+        ahead = server.begin("/v1/completions", prompt="a", n=128, max_tokens=30000, ignore_eos=True)
+        wait_until(lambda: server.metric("num_requests_running") == 1, "the only place is taken")
+        accepted = server.begin("/v1/completions", **SMALL | {"prompt": [65] * 2000, "user": "a" * 3 * MIB})
+        wait_until(
+            lambda: server.metric("num_requests_waiting") == 128 or select.select([accepted], [], [], 0)[0],
+            "the large request is in the queue, or has had its turn",
+        )
+
+        # Slow clients take all that they are allowed to.
+        slow = []
+        while not server.metric("request_memory_failures_total"):
+            slow.append(send_part(server, MIB // 8, MIB // 8 + 1))
+        ahead.close()
+        assert status_of(accepted) == 200
+        for connection in slow:
+            connection.close()
+
+
+def test_a_long_reply_that_is_not_streamed_takes_little_more_than_its_text(models):
+    with Server(models / "mimic", "--request-memory-bytes", 8 * MIB, "--speculate", "none") as server:
+        reply = server.post("/v1/completions", prompt="a", n=32, max_tokens=700, ignore_eos=True, temperature=0)
+    assert reply["usage"]["completion_tokens"] == 32 * 700
+
+
+def test_speculation_gives_way_before_it_ends_a_request(models):
+    asked = {"prompt": random.Random(1).choices(range(97, 123), k=2000), "n": 16, "max_tokens": 8, "temperature": 0}
+    replies = []
+    for method in "none", "ngram":
+        with Server(models / "mimic", "--request-memory-bytes", 4 * MIB, "--speculate", method) as server:
+            replies.append(server.post("/v1/completions", ignore_eos=True, **asked)["choices"])
+    assert replies[0] == replies[1]
+
+
+def test_a_body_of_ids_is_not_refused_if_it_fits(tight):
+    assert tight.post("/detokenize", tokens=[65] * 50_000)["prompt"] == "A" * 50_000
+
+
 # 2,000 tokens of six bytes, and 128 copies: a reply of 1.5 MB for each of eight prompts. All would not fit.
 ECHOED = {"prompt": ["stream" * 2000] * 8, "n": 128, "echo": True, "max_tokens": 1, "temperature": 0}
 
@@ -93,8 +134,23 @@ def test_a_large_echo_is_sent_in_parts_and_is_whole(models):
     assert [(c["index"], c["text"]) for c in json.loads(body)["choices"]] == [(i, "stream" * 2001) for i in range(1024)]
 
 
-def test_huge_bodies_stay_small_under_the_default_budget(models):
-    with Server(models / "qwen3") as server:
+def test_the_rest_of_one_is_not_written_for_a_client_that_has_left(models):
+    with Server(models / "mimic", "--request-memory-bytes", 20 * MIB, "--max-model-len", 2048) as server:
+        assert status_of(server.begin("/v1/completions", **ECHOED)) == 200
+        wait_until(lambda: server.metric("request_memory_bytes") <= 8192, "the request has ended")
+        assert server.metric("request_memory_failures_total") == 0
+
+
+def test_the_default_budget_takes_the_largest_body_of_ids(babbler):
+    free = int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1]) * 1024
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if free < 6 * 1024 * MIB or (limit.exists() and limit.read_text().strip() != "max"):
+        pytest.skip("the default budget follows the memory, and this machine has little")
+    assert babbler.request("/detokenize", b'{"tokens": [' + b"65," * 3_900_000 + b"65]}")[0] == 200
+
+
+def test_huge_bodies_stay_small(models):
+    with Server(models / "qwen3", "--request-memory-bytes", 512 * MIB) as server:
         numbers = b'{"prompt": [' + b"17," * 3_900_000 + b"17]}"
         assert server.request("/v1/completions", numbers)[0] == 413
         assert mib_of(server.process, "VmHWM") < 40
