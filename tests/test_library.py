@@ -295,6 +295,18 @@ def test_a_batch_may_be_larger_than_the_servers_queue(engine):
     assert len(engine.complete_batch(["a"] * 10, n=128, max_tokens=2)) == 1280 and engine.chat_batch([]) == []
 
 
+def test_a_batch_lets_go_of_each_reply_that_it_has_read(ponder, engine, monkeypatch):
+    read, n_open = ponder._turn.Turn.reply, []
+
+    def count_and_read(turn, choice):
+        n_open.append(sum(bool(each.box) for each in list(turn.parent.children)))
+        return read(turn, choice)
+
+    monkeypatch.setattr(ponder._turn.Turn, "reply", count_and_read)
+    assert len(engine.complete_batch(["a", "b", "c"], max_tokens=2)) == 3
+    assert n_open == [3, 2, 1]
+
+
 def test_a_hook_changes_the_logits_in_place_or_returns_new_ones(engine):
     kept = []
 

@@ -88,20 +88,22 @@ def test_newcomers_are_turned_away_before_an_accepted_request_is_ended(models):
     with Server(models / "mimic", "--request-memory-bytes", 16 * MIB, "--max-num-seqs", 1) as server:
         ahead = server.begin("/v1/completions", prompt="a", n=128, max_tokens=30000, ignore_eos=True)
         wait_until(lambda: server.metric("num_requests_running") == 1, "the only place is taken")
-        accepted = server.begin("/v1/completions", **SMALL | {"prompt": [65] * 2000, "user": "a" * 3 * MIB})
+        accepted = server.begin("/v1/completions", **SMALL | {"prompt": [65] * 2000, "user": "a" * MIB})
         wait_until(
             lambda: server.metric("num_requests_waiting") == 128 or select.select([accepted], [], [], 0)[0],
             "the large request is in the queue, or has had its turn",
         )
+        assert not server.metric("request_memory_failures_total")
 
         # Slow clients take all that they are allowed to.
         slow = []
         while not server.metric("request_memory_failures_total"):
             slow.append(send_part(server, MIB // 8, MIB // 8 + 1))
         ahead.close()
-        assert status_of(accepted) == 200
+        status = status_of(accepted)
         for connection in slow:
             connection.close()
+    assert status == 200
 
 
 def test_a_long_reply_that_is_not_streamed_takes_little_more_than_its_text(models):

@@ -247,7 +247,11 @@ class Engine:
             turns = [Turn(batch) for _ in bodies]
             for turn, body in zip(turns, bodies, strict=True):
                 turn.submit(call, self._assistant, body | {"n": n})
-            replies = [turn.reply(i) for turn in turns for i in range(n)]
+
+            replies = []
+            for turn in turns:
+                replies += [turn.reply(i) for i in range(n)]
+                turn.close()  # or all the batch's events would stay in the budget for requests
         except BaseException:
             batch.close(wait=False)  # the step in progress may be long
             raise
