@@ -287,7 +287,7 @@ def run_rounds(crowded: Server, lone: Server, disk: Path, options: argparse.Name
     entries: set[Path] = set()
     readings = []
 
-    size = max(options.requests // ROUNDS, 100)
+    size = max(options.requests // ROUNDS, options.clients)
     print("requests  resident kB  its own kB  kB on disk")
     for done in range(0, options.requests, size):
         numbers = range(options.first + done, options.first + min(done + size, options.requests))
