@@ -28,7 +28,7 @@
 extern "C" {
 #endif
 
-#define PONDER_VERSION "0.1.0"
+#define PONDER_VERSION "0.2.0"
 
 // ---- 1. Text ----------------------------------------------------------------
 

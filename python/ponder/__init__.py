@@ -25,7 +25,7 @@ from ._types import (
     Usage,
 )
 
-__version__ = "0.1.0"  # that of ponder.h
+__version__ = "0.2.0"  # that of ponder.h
 __all__ = [
     "ChatFields",
     "ContextLengthError",
