@@ -46,6 +46,8 @@ def no_extras(user):
 @pytest.fixture(scope="session")
 def first_release(tmp_path_factory):
     """The downloader of release 0.1.0, built from its own sources."""
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
     folder = tmp_path_factory.mktemp("first-release")
     archive = subprocess.run(["git", "-C", ROOT, "archive", "cda40a8", "lib"], capture_output=True)
     if archive.returncode:

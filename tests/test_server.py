@@ -6,6 +6,7 @@ import os
 import random
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -302,6 +303,8 @@ def test_a_second_sigterm_ends_a_containers_first_process(models, tmp_path):
     apart = "unshare --user --map-root-user --pid --fork --kill-child"
     if subprocess.run(f"{apart} true", shell=True, capture_output=True).returncode:
         pytest.skip("this system gives no namespace of process ids")
+    if not shutil.which("ps"):
+        pytest.skip("ps is not installed")
     wrapper = tmp_path / "contained"
     wrapper.write_text(f'#!/bin/sh\nexec {apart} "{PONDER}" "$@"\n')
     wrapper.chmod(0o755)
