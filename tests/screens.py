@@ -4,6 +4,7 @@ import fcntl
 import os
 import pty
 import select
+import signal
 import struct
 import subprocess
 import termios
@@ -23,9 +24,15 @@ class Screen:
         self.process = subprocess.Popen(
             [str(word) for word in command],
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(self.theirs, termios.TIOCSCTTY, 0),
+            preexec_fn=self.log_in,
             **(streams | popen),
         )
+
+    def log_in(self) -> None:
+        """Runs in the child. Tests under nohup, or in the background, would hand it signals that are ignored."""
+        fcntl.ioctl(self.theirs, termios.TIOCSCTTY, 0)
+        for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+            signal.signal(number, signal.SIG_DFL)
 
     def __enter__(self) -> "Screen":
         return self

@@ -24,8 +24,8 @@ from openai.lib._pydantic import to_strict_json_schema
 from paths import ROOT, SHARED
 
 SOURCES = (
-    "base json numbering grammar distinct pattern regexp resolver logic demand numbers string_formats values schema"
-    " syntax"
+    "account base json numbering grammar distinct pattern regexp resolver logic demand numbers string_formats values"
+    " schema syntax"
 )
 SYNTAXES = ["JSON_IN_TAGS", "XML_IN_TAGS", "BARE_JSON"]
 OPEN, CLOSE = b"\xfe\xfe", b"\xff\xfe"
