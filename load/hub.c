@@ -15,7 +15,6 @@
 
 #include "load/download.h"
 #include "load/gguf.h"
-#include "load/inventory.h"
 #include "load/model_name.h"
 #include "load/remote.h"
 #include "load/repair.h"
@@ -195,7 +194,7 @@ static bool mend_checkpoint(Download *d) {
 }
 
 // A few small files are not worth staying for, when the user has chosen a larger disk for the weights.
-static bool has_begun_weights(const Download *d) { return inventory_weight_bytes(d->folder.text) > 0; }
+static bool has_begun_weights(const Download *d) { return folder_has_begun_weights(d->folder.text); }
 
 static bool resolve_untagged(Path *folder, const Search *s) {
     for (Download *d = s->places.items; d < s->places.items + s->places.count; d++) {

@@ -28,24 +28,6 @@ static double size_in(const char *folder, const char *name) {
     return (double)MAX(disk_size(path_join(folder, name).text), 0);
 }
 
-// Adds up a folder's files whose names have that ending, and the parts of such files.
-static double size_of_all(const char *folder, const char *ending) {
-    FileNames names = disk_list(folder);
-    double bytes = 0;
-    for (int i = 0; i < names.count; i++) {
-        const Path whole = name_of_part(names.items[i]);
-        if (has_suffix(*whole.text ? whole.text : names.items[i], ending))
-            bytes += size_in(folder, names.items[i]);
-    }
-    file_names_free(&names);
-    return bytes;
-}
-
-double inventory_weight_bytes(const char *folder) {
-    return size_of_all(folder, ".safetensors") +
-           size_of_all(path_join(folder, INCOMPLETE_FOLDER).text, ".safetensors");
-}
-
 static void add(Inventory *all, Holding h) {
     h.name = copy_string(h.name);
     h.model = copy_string(h.model);
@@ -69,12 +51,12 @@ static void add_with_int4(Inventory *all, Holding h) {
 static void add_checkpoint(Inventory *all, const Repository *r, bool has_ggufs) {
     const Path incomplete = path_join(r->folder, INCOMPLETE_FOLDER);
     FileNames files = folder_checkpoint_files(r->folder);
-    double bytes = size_of_all(incomplete.text, "");
+    double bytes = size_with_parts(incomplete.text, "");
     for (int i = 0; i < files.count; i++) bytes += size_in(r->folder, files.items[i]);
     file_names_free(&files);
 
     // A few small files are no model, if they came with a GGUF or some other program asked for them.
-    const bool has_weights = inventory_weight_bytes(r->folder) > 0;
+    const bool has_weights = folder_has_begun_weights(r->folder);
     if (!has_weights && (has_ggufs || !folder_exists(incomplete.text))) return;
     if (r->origin == IN_HF_CACHE && !folder_has(r->folder, CONFIG_FILE)) return;
 
@@ -102,7 +84,7 @@ static void add_gguf(Inventory *all, const Repository *r, const FileNames *names
     double bytes = 0;
     for (int i = 0; i < shards.count; i++) {
         bytes += size_in(r->folder, shards.items[i]);
-        if (!is_whole) bytes += size_of_all(r->notes, base_name(shards.items[i]));
+        if (!is_whole) bytes += size_with_parts(r->notes, base_name(shards.items[i]));
     }
     file_names_free(&shards);
 

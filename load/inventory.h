@@ -21,7 +21,4 @@ typedef ARRAY(Holding) Inventory;
 Inventory inventory_take(void);  // in the order in which a name is looked for. It uses no network
 void inventory_free(Inventory *all);
 
-// The bytes of safetensors weights in a download's folder, those of its parts included.
-double inventory_weight_bytes(const char *folder);
-
 #endif

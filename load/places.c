@@ -150,3 +150,20 @@ Path name_of_part(const char *part) {
     bool is_part = dot && strspn(dot + 1, HEX_DIGITS) == VERSION_DIGITS && !dot[1 + VERSION_DIGITS];
     return disk_path("%.*s", is_part ? (int)(dot - part) : 0, part);
 }
+
+double size_with_parts(const char *folder, const char *ending) {
+    FileNames names = disk_list(folder);
+    double bytes = 0;
+    for (int i = 0; i < names.count; i++) {
+        const Path whole = name_of_part(names.items[i]);
+        if (has_suffix(*whole.text ? whole.text : names.items[i], ending))
+            bytes += (double)MAX(disk_size(path_join(folder, names.items[i]).text), 0);
+    }
+    file_names_free(&names);
+    return bytes;
+}
+
+bool folder_has_begun_weights(const char *folder) {
+    const Path incomplete = path_join(folder, INCOMPLETE_FOLDER);
+    return size_with_parts(folder, ".safetensors") + size_with_parts(incomplete.text, ".safetensors") > 0;
+}

@@ -320,7 +320,7 @@ ENUMS = "Device Quantization Speculation Refusal EventKind Finish".split()
 
 
 def record_library(models: Path, scratch: Path) -> Json:
-    expand = ["cc", "-E", "-P", "-I", SOURCE, SOURCE / "ponder.h"]
+    expand = ["cc", "-E", "-P", f"-I{SOURCE}", str(SOURCE / "ponder.h")]
     header = " ".join(subprocess.run(expand, capture_output=True, text=True, check=True).stdout.split())
 
     def body(kind: str, name: str) -> str:
