@@ -12,7 +12,6 @@
 #include <stdlib.h>
 
 #include "load/config.h"
-#include "load/gguf_choice.h"
 #include "load/gguf_model.h"
 
 // ---- 1. The config ----------------------------------------------------------
@@ -119,15 +118,6 @@ bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Err
     return hub_pull(folder, model, run_check(overrides), error);
 }
 
-// A config may name the file of its weights, or their index.
-static const char *named_weights(const Checkpoint *c) {
-    return json_string(c->config, "transformers_weights", NULL);
-}
-
-FileNames checkpoint_weight_files(const Checkpoint *c) {
-    return c->gguf ? gguf_shards(c->config_path.text) : folder_weight_files(c->folder.text, named_weights(c));
-}
-
 bool checkpoint_read_tensors(Checkpoint *c, Error *error) {
     if (c->tensors) return true;
     if (c->gguf) {
@@ -135,7 +125,7 @@ bool checkpoint_read_tensors(Checkpoint *c, Error *error) {
         return c->tensors != NULL;
     }
 
-    c->tensors = tensors_open(c->folder.text, named_weights(c), error);
+    c->tensors = tensors_open(c->folder.text, checkpoint_named_weights(c), error);
     if (!c->tensors) {
         hub_advise_repair(c->folder.text, error);
         return false;

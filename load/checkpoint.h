@@ -54,8 +54,10 @@ bool checkpoint_read_tensors(Checkpoint *c, Error *error);
 bool checkpoint_read_text(Checkpoint *c, Error *error);  // in text_files.c
 void checkpoint_close(Checkpoint *c);
 
-// The paths of all the files that may hold its weights, for whoever must notice a change in them. Free it.
-FileNames checkpoint_weight_files(const Checkpoint *c);
+// In weight_files.c.
+const char *checkpoint_named_weights(
+    const Checkpoint *c);                                // the file or index that the config names; or NULL
+FileNames checkpoint_weight_files(const Checkpoint *c);  // the paths of all that may hold weights. Free it
 
 // Only downloads it. Like checkpoint_open, it fetches no weights for a config that ponder cannot run.
 bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Error *error);
