@@ -54,10 +54,9 @@ bool checkpoint_read_tensors(Checkpoint *c, Error *error);
 bool checkpoint_read_text(Checkpoint *c, Error *error);  // in text_files.c
 void checkpoint_close(Checkpoint *c);
 
-// In weight_files.c.
-const char *checkpoint_named_weights(
-    const Checkpoint *c);                                // the file or index that the config names; or NULL
-FileNames checkpoint_weight_files(const Checkpoint *c);  // the paths of all that may hold weights. Free it
+// Both in weight_files.c.
+const char *checkpoint_named_weights(const Checkpoint *c);  // the file or index in its config; or NULL
+FileNames checkpoint_weight_files(const Checkpoint *c);     // the paths of all that may hold them. Free it
 
 // Only downloads it. Like checkpoint_open, it fetches no weights for a config that ponder cannot run.
 bool checkpoint_pull(Path *folder, const char *model, const char *overrides, Error *error);

@@ -24,10 +24,6 @@ typedef struct {
     Origin origin;
 } Repository;
 
-static double size_in(const char *folder, const char *name) {
-    return (double)MAX(disk_size(path_join(folder, name).text), 0);
-}
-
 static void add(Inventory *all, Holding h) {
     h.name = copy_string(h.name);
     h.model = copy_string(h.model);

@@ -151,13 +151,17 @@ Path name_of_part(const char *part) {
     return disk_path("%.*s", is_part ? (int)(dot - part) : 0, part);
 }
 
+double size_in(const char *folder, const char *name) {
+    return (double)MAX(disk_size(path_join(folder, name).text), 0);
+}
+
 double size_with_parts(const char *folder, const char *ending) {
     FileNames names = disk_list(folder);
     double bytes = 0;
     for (int i = 0; i < names.count; i++) {
         const Path whole = name_of_part(names.items[i]);
         if (has_suffix(*whole.text ? whole.text : names.items[i], ending))
-            bytes += (double)MAX(disk_size(path_join(folder, names.items[i]).text), 0);
+            bytes += size_in(folder, names.items[i]);
     }
     file_names_free(&names);
     return bytes;

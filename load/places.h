@@ -53,6 +53,8 @@ bool download_is_another_tools(const Download *d);  // git or `hf download` fill
 // A part is the start of a file, named NAME.VERSION. This gives its NAME, or nothing for any other file.
 Path name_of_part(const char *part);
 
+double size_in(const char *folder, const char *name);  // a file's bytes; or 0
+
 // The bytes of a folder's files whose names have that ending, and of the parts of such files.
 double size_with_parts(const char *folder, const char *ending);
 bool folder_has_begun_weights(const char *folder);  // it holds some bytes of safetensors
